@@ -57,8 +57,8 @@ struct Scan {
 
  private:
   // Twice a chunk: when its operands may be written, and when they may be read. The two roles come from
-  // different places, which __syncthreads() does not allow, and CUTLASS's NamedBarrier needs sm90.
-  __device__ static void meet() { asm volatile("bar.sync 1, %0;" : : "n"(kThreads) : "memory"); }
+  // different places, which neither __syncthreads() nor any other aligned barrier allows.
+  __device__ static void meet() { asm volatile("barrier.sync 1, %0;" : : "n"(kThreads) : "memory"); }
 
   __device__ static Chunk chunk_at(const Params& p, int step) {
     const int head = blockIdx.x / kBlocksPerHead;
