@@ -98,10 +98,14 @@ __device__ inline uint4 quad_transpose(uint4 words) {
   return words;
 }
 
-// One store of 16 bytes to global memory. The compiler splits some plain assignments into four.
+// One store to global memory. The compiler splits some plain assignments into stores of 4 bytes.
 __device__ __forceinline__ void store_run(void* to, uint4 run) {
   asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(run.x), "r"(run.y), "r"(run.z),
                "r"(run.w));
+}
+
+__device__ __forceinline__ void store_run(void* to, float2 run) {
+  asm volatile("st.global.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(run.x), "f"(run.y));
 }
 
 // Writes the first `width` columns (a multiple of 8; 0 to skip the row) of one row per quad to global memory,

@@ -6,19 +6,33 @@
 
 namespace jfa::grouped {
 
-// x / (1 + e^-y). TANH would take one special-function instruction, not two, but has only 11 good bits.
-__device__ inline float times_sigmoid(float x, float y) {
-  float power, reciprocal;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(y * -float(M_LOG2E)));
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(1 + power));
-  return x * reciprocal;
+// x (1 + tanh u) / 2 for u = x * slope, which is x / (1 + e^-2u). The hardware's tanh takes one
+// special-function instruction where that takes two. On Hopper the result is then within 5e-6 |x|: far below
+// 16-bit rounding, except in the tiny results of the negative tail.
+template <bool UsesTanh>
+__device__ __forceinline__ float gate(float x, float slope) {
+  float y;
+  if constexpr (UsesTanh) {
+    asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x * slope));
+    return fmaf(0.5f * x, y, 0.5f * x);
+  } else {
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x * (slope * float(-2 * M_LOG2E))));
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(1 + y));
+    return x * y;
+  }
 }
 
 __device__ inline float relu(float x) { return x < 0 ? 0 : x; }  // Unlike fmaxf, it keeps NaN.
-__device__ inline float silu(float x) { return times_sigmoid(x, x); }
-__device__ inline float gelu(float x) {
-  constexpr float kLinear = 1.5957691216f;  // 2 sqrt(2 / pi), as (1 + tanh(u)) / 2 = sigmoid(2u).
-  return times_sigmoid(x, x * (kLinear + kLinear * 0.044715f * x * x));
+
+template <bool UsesTanh>
+__device__ float silu(float x) {
+  return gate<UsesTanh>(x, 0.5f);
+}
+
+template <bool UsesTanh>
+__device__ float gelu(float x) {
+  constexpr float kLinear = 0.7978845608f;  // sqrt(2 / pi)
+  return gate<UsesTanh>(x, fmaf(x * x, kLinear * 0.044715f, kLinear));
 }
 
 template <int Columns, class F>
@@ -30,15 +44,15 @@ __device__ __forceinline__ void for_each_value(Fragment<Columns> (&chunk)[kPanel
 }
 
 // SwiGLU leaves its result in the first panel.
-template <int Columns>
+template <bool UsesTanh, int Columns>
 __device__ __forceinline__ void activate(Fragment<Columns> (&chunk)[kPanels], Activation activation) {
   if (activation == Activation::kNone) return;
   if (activation == Activation::kSwiglu) {
-    chunk[0].for_each([&](float& gate, int r, int c) { gate = silu(gate) * chunk[1](r, c); });
+    chunk[0].for_each([&](float& x, int r, int c) { x = silu<UsesTanh>(x) * chunk[1](r, c); });
   } else if (activation == Activation::kGelu) {
-    for_each_value(chunk, [](float& x, int, int, int) { x = gelu(x); });
+    for_each_value(chunk, [](float& x, int, int, int) { x = gelu<UsesTanh>(x); });
   } else if (activation == Activation::kSilu) {
-    for_each_value(chunk, [](float& x, int, int, int) { x = silu(x); });
+    for_each_value(chunk, [](float& x, int, int, int) { x = silu<UsesTanh>(x); });
   } else {
     for_each_value(chunk, [](float& x, int, int, int) { x = relu(x); });
   }
@@ -85,7 +99,8 @@ __device__ __forceinline__ void add_c(Fragment<Columns> (&chunk)[kPanels], float
 // Takes a chunk of alpha * product + bias the rest of the way. store(matrix, window) writes it as it stands.
 template <class C, int Columns, class Window, class Placement, class Store>
 __device__ __forceinline__ void finish_chunk(Fragment<Columns> (&chunk)[kPanels], const Params& params,
-                                             float beta, Window window, Placement place, Store store) {
+                                             Activation activation, float beta, Window window,
+                                             Placement place, Store store) {
   if (beta != 0) {
     params.c.is_float32
         ? add_c(chunk, beta, static_cast<const float*>(params.c.data), window, place)
@@ -93,10 +108,10 @@ __device__ __forceinline__ void finish_chunk(Fragment<Columns> (&chunk)[kPanels]
   }
   if constexpr (!C::kOuter) {
     if (params.preactivation) store(params.preactivation, window);
-    activate(chunk, params.activation);
+    activate<C::kUsesTanh>(chunk, activation);
   }
   window.width = params.n;
-  if (!C::kOuter && params.activation == Activation::kSwiglu) window.room[1] = 0;
+  if (!C::kOuter && activation == Activation::kSwiglu) window.room[1] = 0;
   store(params.out.data, window);
 }
 

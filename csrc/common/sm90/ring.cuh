@@ -25,6 +25,9 @@ class Ring {
   // lap does not wait.
   __device__ void acquire(uint32_t item) { empty_[slot(item)].wait(lap(item) ^ 1); }
 
+  // Producer: if this is true, acquire() can be left out. The answer is slow to come, so ask early.
+  __device__ bool is_free(uint32_t item) { return empty_[slot(item)].test_wait(lap(item) ^ 1); }
+
   // Producer, one thread: acquires the slot for `bytes` of TMA copies, and returns the barrier to give them.
   __device__ uint64_t* acquire_for_copy(uint32_t item, uint32_t bytes) {
     acquire(item);
@@ -34,6 +37,12 @@ class Ring {
 
   // Producer: hands over a slot that it filled with ordinary stores.
   __device__ void publish(uint32_t item) { full_[slot(item)].arrive(); }
+
+  // Likewise by a whole warp, which counts as one arrival.
+  __device__ void publish_by_warp(uint32_t item) {
+    __syncwarp();
+    if (cute::elect_one_sync()) publish(item);
+  }
 
   __device__ void wait(uint32_t item) { full_[slot(item)].wait(lap(item)); }
 

@@ -28,6 +28,7 @@ static_assert(kThreads == kCopyThreads && kMaxRows == kSlabVectors);
 template <class Element_, Form Form_>
 struct Config {
   using Element = Element_;
+  static constexpr bool kUsesTanh = false;
   static constexpr bool kOuter = Form_ == Form::kOuterProduct;
   static constexpr bool kLhsTermsAdjacent = !kOuter, kRhsTermsAdjacent = Form_ == Form::kTransposedProduct;
 

@@ -9,12 +9,6 @@ namespace jfa::grouped::sm80 {
 // Its panels start at the warp's first column.
 using Window = ChunkWindow<Panels>;
 
-// In one instruction. nvcc splits a plain assignment here into stores of 4 bytes.
-template <class Vector>
-__device__ __forceinline__ void store_whole(void* address, Vector value) {
-  __stwb(static_cast<Vector*>(address), value);
-}
-
 template <class Out>
 __device__ __forceinline__ void store_chunk(const Chunk& chunk, Out* matrix, const Window& window) {
 #pragma unroll
@@ -28,14 +22,14 @@ __device__ __forceinline__ void store_chunk(const Chunk& chunk, Out* matrix, con
 #pragma unroll
       for (int c = 0; c < values.kColumns; c += 2) {
         const float2 pair{values(r, c), values(r, c + 1)};
-        if (fragment_column(c) < room) store_whole(start + fragment_column(c), pair);
+        if (fragment_column(c) < room) store_run(start + fragment_column(c), pair);
       }
     } else {
       // The quad trades its pairs of columns, so that each thread has a run of eight.
       static_assert(kWarpColumns == 4 * 8);
       auto word = [&](int j) { return pack_pair<Out>(values(r, 2 * j), values(r, 2 * j + 1)); };
       const uint4 run = quad_transpose({word(0), word(1), word(2), word(3)});
-      if (const int column = lane_index() % 4 * 8; column < room) store_whole(start + column, run);
+      if (const int column = lane_index() % 4 * 8; column < room) store_run(start + column, run);
     }
   }
 }
@@ -75,7 +69,8 @@ __device__ __forceinline__ void write_tile(Sums& sums, const Params& params, con
       for (int unit = 1; unit < kMaxUnits; ++unit) sums[unit - 1][panel](r, c) = sums[unit][panel](r, c);
     });
     finish_chunk<C>(
-        chunk, params, beta, window, [](int r, int c) { return Place{fragment_row(r), fragment_column(c)}; },
+        chunk, params, params.activation, beta, window,
+        [](int r, int c) { return Place{fragment_row(r), fragment_column(c)}; },
         [&](void* matrix, const Window& where) {
           params.out.is_float32 ? store_chunk(chunk, static_cast<float*>(matrix), where)
                                 : store_chunk(chunk, static_cast<Element*>(matrix), where);

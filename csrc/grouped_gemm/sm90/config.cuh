@@ -21,7 +21,8 @@ constexpr int kPanelColumns = kGroupRows;
 constexpr int kStepTerms = kBoxWidth;  // How much of the sum one stage holds,
 constexpr int kSliceTerms = 16;        // and one WGMMA.
 constexpr int kSlices = kStepTerms / kSliceTerms;
-constexpr int kChunkRows = 16;  // The epilogue's unit of work.
+constexpr int kStagedChunks = 3;  // For each consumer.
+constexpr int kChunkRows = 16;    // The epilogue's unit of work.
 
 // A thread's share of some rows of a block's columns. The fragments are transposed: in value (r, c), r picks
 // one of the thread's two output columns in the panel, and c one of its rows.
@@ -34,7 +35,7 @@ struct Config {
   using Element = Element_;
   static constexpr Form kForm = Form_;
   static constexpr bool kOuter = kForm == Form::kOuterProduct;
-  static constexpr bool kGeneral = General;
+  static constexpr bool kGeneral = General, kUsesTanh = !General;
 
   // A thread holds one sum for each row, and the epilogue needs some 40 registers more. An outer product's
   // rows are contiguous in lhs, so they come in whole boxes.
@@ -54,7 +55,7 @@ struct Config {
 };
 
 // Carries tiles from the cluster's scheduler to every other role in both blocks. It needs no "empty"
-// barriers: each tile takes at least one stage, so no reader falls further behind than the ring allows.
+// barriers: each tile takes at least one stage, so no reader falls further behind than the rings allow.
 class TileQueue {
  public:
   static constexpr int kSlots = 16;
@@ -91,19 +92,26 @@ class TileQueue {
   cutlass::arch::ClusterTransactionBarrier full_[kSlots];
 };
 
-// One chunk of each panel, in 16-byte runs, on its way from a warpgroup's registers to global memory.
-using StagedChunk = uint4[kPanels][kChunkRows][kPanelColumns / 8];
+// A chunk on its way from a warpgroup's registers to global memory. It is swizzled as TMA expects.
+struct alignas(1024) StagedChunk {
+  uint4 runs[kPanels][kChunkRows][kPanelColumns / 8];
+
+  // 8 columns.
+  __device__ uint4& run(int panel, int row, int index) { return runs[panel][row][index ^ row % 8]; }
+};
 
 template <class C>
 struct Shared {
   typename C::Stage stages[C::kStages];
-  StagedChunk staging[kConsumers][2];
+  StagedChunk staging[kConsumers][kStagedChunks];
+  Ring<kStagedChunks> staging_rings[kConsumers];
   Ring<C::kStages> ring;
   TileQueue queue;
   cutlass::arch::ClusterBarrier next_tile_wanted;
   cutlass::arch::ClusterBarrier tensor_cores_free[kConsumers];
 
-  static_assert(TileQueue::kSlots >= C::kStages + kConsumers + 1);
+  // How far the scheduler can get ahead of a storer, with tiles of one step and one chunk.
+  static_assert(TileQueue::kSlots >= C::kStages + (1 + kStagedChunks) * kConsumers + 3);
 };
 
 // An empty group's outer product takes one step, over zeros.

@@ -2,7 +2,8 @@
 //
 //   scheduler   one thread a cluster   draws a ticket and tells both blocks which tile it stands for
 //   loader      one warp a block       keeps the ring of stages full with TMA
-//   consumers   two warpgroups         take alternate tiles: one multiplies while the other writes out
+//   consumers   two warpgroups         take alternate tiles: one multiplies while the other finishes
+//   storers     a warp for each        take the finished rows to global memory with TMA
 //
 // Tiles differ in cost, which is why tickets are drawn and not dealt out. Each tile is summed by one
 // warpgroup in a fixed order, so the results do not depend on who draws what.
@@ -13,6 +14,7 @@
 #include "grouped_gemm/plan.cuh"
 #include "grouped_gemm/sm90/epilogue.cuh"
 #include "grouped_gemm/sm90/mainloop.cuh"
+#include "grouped_gemm/sm90/stores.cuh"
 
 namespace jfa::grouped::sm90 {
 
@@ -59,6 +61,7 @@ __device__ __forceinline__ void compute_tiles(const Params& params, Shared<C>& s
     const Tile tile = shared.queue.read(turn);
     if (tile.rows == 0) return;
     if (turn % kConsumers == consumer) {
+      epilogue.prepare(tile);
       // Waits for the other consumer's turn before this one. A new barrier lets the very first turn through.
       shared.tensor_cores_free[consumer].wait((turn - 1) / kConsumers % 2);
       // WGMMA's shape is part of the instruction, so each height has its own code. That includes the
@@ -77,7 +80,7 @@ __device__ __forceinline__ void compute_tiles(const Params& params, Shared<C>& s
 template <class C>
 __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kThreads, 1)
     grouped_gemm_kernel(const __grid_constant__ Params params, const __grid_constant__ Schedule schedule,
-                        const __grid_constant__ Loads<C> loads) {
+                        const __grid_constant__ Loads<C> loads, const __grid_constant__ Stores<C> stores) {
   extern __shared__ __align__(1024) char shared_bytes[];
   auto& shared = *reinterpret_cast<Shared<C>*>(shared_bytes);
   const Plan plan(params.plan, params.groups);
@@ -85,6 +88,7 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kThreads, 1)
   if (threadIdx.x == 0) {
     // Both blocks write into each stage, so both must release it.
     shared.ring.init(kClusterBlocks * kGroupWarps);
+    for (auto& ring : shared.staging_rings) ring.init(1, kGroupWarps);
     shared.queue.init();
     shared.next_tile_wanted.init(1);
     for (auto& barrier : shared.tensor_cores_free) barrier.init(kGroupWarps);
@@ -98,12 +102,14 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kThreads, 1)
     cutlass::arch::warpgroup_reg_dealloc<C::kSupportRegisters>();
     if (warp == 0) {
       load_tiles(params, loads, shared);
-    } else if (warp == 1) {
-      if (cute::block_rank_in_cluster() == 0 && cute::elect_one_sync())
-        schedule_tiles(schedule, plan, shared);
+    } else if (warp > 1) {
+      store_tiles(params, stores, shared, warp - 2);
+    } else if (cute::block_rank_in_cluster() == 0) {
+      if (cute::elect_one_sync()) schedule_tiles(schedule, plan, shared);
     } else if constexpr (!C::kOuter) {
-      constexpr int kSpare = 2 * kWarpThreads;
-      zero_ungrouped_rows(params, plan, blockIdx.x * kSpare + threadIdx.x % kSpare, gridDim.x * kSpare);
+      // The other block has no scheduler, and so a warp to spare.
+      zero_ungrouped_rows(params, plan, blockIdx.x / kClusterBlocks * kWarpThreads + lane_index(),
+                          gridDim.x / kClusterBlocks * kWarpThreads);
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<C::kConsumerRegisters>();
@@ -123,6 +129,8 @@ cudaError_t launch_grouped_gemm(const Params& params, cudaStream_t stream) {
   JFA_RETURN_IF_ERROR(count_multiprocessors(multiprocessors));
   Loads<C> loads;
   JFA_RETURN_IF_ERROR(loads.describe(params));
+  Stores<C> stores;
+  JFA_RETURN_IF_ERROR(stores.describe(params));
   const int clusters = multiprocessors / kClusterBlocks;
   Schedule schedule{
       .groups = params.groups,
@@ -142,7 +150,7 @@ cudaError_t launch_grouped_gemm(const Params& params, cudaStream_t stream) {
       .shared_bytes = sizeof(Shared<C>),
       .overlaps_previous = true,
   };
-  return launch(grouped_gemm_kernel<C>, shape, stream, params, schedule, loads);
+  return launch(grouped_gemm_kernel<C>, shape, stream, params, schedule, loads, stores);
 }
 
 }  // namespace jfa::grouped::sm90

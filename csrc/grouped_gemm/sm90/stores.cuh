@@ -1,0 +1,81 @@
+// The storer: a warp that takes one consumer's staged chunks to global memory.
+#pragma once
+
+#include "grouped_gemm/sm90/loads.cuh"
+
+namespace jfa::grouped::sm90 {
+
+// How TMA sees the results. An outer product's is one matrix of G K rows.
+template <class C>
+struct Stores {
+  CUtensorMap out, preactivation;
+
+  cudaError_t describe(const Params& params) {
+    const int64_t rows = C::kOuter ? int64_t{params.groups} * params.k : params.m;
+    if (rows > INT32_MAX) return cudaErrorInvalidValue;
+    auto make_map = [&](CUtensorMap& map, void* data, int width) {
+      return make_tensor_map(map, data, {{width, 1, kPanelColumns}, {rows, width, kChunkRows}});
+    };
+    if (params.preactivation) {
+      JFA_RETURN_IF_ERROR(make_map(preactivation, params.preactivation, preactivation_width(params)));
+    }
+    return make_map(out, params.out.data, params.n);
+  }
+};
+
+// TMA cannot stop at a group's last row, nor at the end of SwiGLU's first half. Ordinary stores can.
+__device__ __forceinline__ void store_part_of_panel(StagedChunk& staged, int panel, uint16_t* to, int width,
+                                                    int rows, int columns) {
+  const int run = lane_index() % 8;
+#pragma unroll 1
+  for (int row = lane_index() / 8; row < smaller(rows, kChunkRows); row += 4) {
+    if (run * 8 < columns) store_run(to + int64_t{row} * width + run * 8, staged.run(panel, row, run));
+  }
+  __syncwarp();
+}
+
+// The chunks come in the order in which finish_chunk() stores them.
+template <class C>
+__device__ __forceinline__ void store_tiles(const Params& params, const Stores<C>& stores, Shared<C>& shared,
+                                            int consumer) {
+  if (C::kGeneral && params.out.is_float32) return;  // The consumers store that themselves.
+  auto& ring = shared.staging_rings[consumer];
+  uint32_t item = 0;
+  for (uint32_t turn = 0;; ++turn) {
+    const Tile tile = shared.queue.read(turn);
+    if (tile.rows == 0) return;
+    if (turn % kConsumers != consumer) continue;
+    const Panels panels(params, tile);
+
+    auto store_chunk = [&](bool is_out, int first_row, int rows) {
+      StagedChunk& staged = shared.staging[consumer][ring.slot(item)];
+      ring.wait(item);
+      cutlass::arch::fence_view_async_shared();
+      const bool gated = is_out && params.activation == Activation::kSwiglu;
+#pragma unroll 1
+      for (int panel = 0; panel < (gated ? 1 : kPanels); ++panel) {
+        const int column = panels.column(panel), room = panels.room(params, panel);
+        if (rows < kChunkRows || room < kPanelColumns) {
+          auto* matrix = static_cast<uint16_t*>(is_out ? params.out.data : params.preactivation);
+          const int width = is_out ? params.n : preactivation_width(params);
+          store_part_of_panel(staged, panel, matrix + int64_t{first_row} * width + column, width, rows, room);
+        } else if (cute::elect_one_sync()) {
+          cute::SM90_TMA_STORE_2D::copy(is_out ? &stores.out : &stores.preactivation, staged.runs[panel],
+                                        column, first_row);
+        }
+      }
+      cute::tma_store_arrive();
+      cute::tma_store_wait<0>();  // Until it has been read, not until it has landed.
+      ring.release(item++);
+    };
+
+    const int first_row = (C::kOuter ? tile.group * params.k : 0) + tile.first_row;
+#pragma unroll 1
+    for (int done = 0; done < tile.rows; done += kChunkRows) {
+      if (!C::kOuter && params.preactivation) store_chunk(false, first_row + done, tile.rows - done);
+      store_chunk(true, first_row + done, tile.rows - done);
+    }
+  }
+}
+
+}  // namespace jfa::grouped::sm90
