@@ -9,6 +9,21 @@
 
 namespace jfa::attention {
 
+// Orders this thread's later TMA additions after what it has seen of global memory.
+__device__ inline void fence_global_for_tma() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+#endif
+}
+
+// Until this thread's TMA additions have landed, but for the `Later` last.
+template <int Later>
+__device__ void wait_for_tma_additions() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.wait_group %0;" ::"n"(Later) : "memory");
+#endif
+}
+
 // A tile adds to a query only after the tile before it in its head has. Tiles go
 // through the queries from the last slot down, so their progress is the number of slots they have left
 // behind. The tile before was handed out earlier and waits only for earlier ones still, so every wait ends.
@@ -27,9 +42,9 @@ class AdditionOrder {
                 Adders),
         slots_from_query_0_(slot_count(problem.queries) - tile.slot_shift),
         adder_(adder),
-        has_predecessor_(tile.position > 0) {}
+        seen_(tile.position > 0 ? 0 : INT_MAX) {}
 
-  __device__ void wait_to_add_from(int first_query) const { wait_for(slots_from_query_0_ - first_query); }
+  __device__ void wait_to_add_from(int first_query) { wait_for(slots_from_query_0_ - first_query); }
 
   // Best called a step late, when those additions have landed. The `Later` last TMA additions are not meant.
   template <int Later = 0>
@@ -37,7 +52,7 @@ class AdditionOrder {
     announce<Later>(slots_from_query_0_ - first_query);
   }
 
-  __device__ void finish() const {
+  __device__ void finish() {
     wait_for(INT_MAX);
     announce<0>(INT_MAX);
   }
@@ -45,31 +60,27 @@ class AdditionOrder {
  private:
   using Counter = cuda::atomic_ref<int, cuda::thread_scope_device>;
 
-  __device__ void wait_for(int progress) const {
-    if (!has_predecessor_) return;
+  __device__ void wait_for(int progress) {
+    if (seen_ >= progress) return;
     // The whole warp loops together; otherwise ptxas takes the loop around this one for divergent.
     const Counter theirs(counters_[lane_index() % Adders - Adders]);
-    while (__any_sync(kWholeWarp, theirs.load(cuda::memory_order_acquire) < progress)) {
-    }
+    do {
+      seen_ = __reduce_min_sync(kWholeWarp, theirs.load(cuda::memory_order_acquire));
+    } while (seen_ < progress);
     __syncwarp();
-#if __CUDA_ARCH__ >= 900
-    asm volatile("fence.proxy.async.global;" ::: "memory");  // TMA's additions must come after, too.
-#endif
+    fence_global_for_tma();
   }
 
   template <int Later>
   __device__ void announce(int progress) const {
-#if __CUDA_ARCH__ >= 900
-    // Until this warp's TMA additions have landed.
-    asm volatile("cp.async.bulk.wait_group %0;" ::"n"(Later) : "memory");
-#endif
+    wait_for_tma_additions<Later>();
     __syncwarp();
     if (lane_index() == 0) Counter(counters_[adder_]).store(progress, cuda::memory_order_release);
   }
 
   int* counters_;
   int slots_from_query_0_, adder_;
-  bool has_predecessor_;
+  int seen_;  // The progress of the tile before, when last read.
 };
 
 }  // namespace jfa::attention

@@ -13,47 +13,82 @@ __device__ float dropout_gain(const Problem& problem) {
   return Use == DropoutUse::kNever ? 1 : __fdividef(1, 1 - problem.dropout_rate);
 }
 
-template <int Columns, DropoutUse Use>
+// The words of a block's rows r.
+struct RowWords {
+  uint32_t values[2];
+
+  RowWords() = default;
+
+  template <int Columns, bool Transposed>
+  __device__ explicit RowWords(const Block<Columns, Transposed>& block) {
+#pragma unroll
+    for (int r = 0; r < 2; ++r)
+      values[r] = block.row_value(Transposed ? of_keys(block) : of_queries(block, r), r);
+  }
+
+  template <class Block>
+  __device__ static const uint32_t* of_keys(const Block& block) {
+    return block.problem.dropout_columns + block.kv_head() * block.problem.keys;
+  }
+  template <class Block>
+  __device__ static const uint32_t* of_queries(const Block& block, int r) {
+    return block.problem.dropout_rows + block.head(r) * block.problem.queries;
+  }
+};
+
+// One block's pattern. The columns' words may still be on their way, so make it well before it is used.
+template <int Columns, DropoutUse Use, class ColumnWords = ColumnValues<uint32_t, Columns>>
 class Dropout {
  public:
-  // Starts to load a block's words, so make it well before it is used. make_block() runs only if there is
-  // dropout.
+  // Loads all the words. make_block() runs only if there is dropout.
   template <class MakeBlock>
   __device__ __forceinline__ Dropout(const Problem& problem, MakeBlock make_block) : problem_(problem) {
     if (is_on()) load(make_block());
   }
 
-  // Replaces each dropped weight w by dropped(w).
-  template <class Dropped>
-  __device__ __forceinline__ void apply(Fragment<Columns>& weights, Dropped dropped) const {
-    if (!is_on()) return;
+  // Reads the columns' words from shared memory.
+  __device__ Dropout(const Problem& problem, RowWords rows, const uint32_t* columns)
+      : problem_(problem), rows_(rows), columns_(columns) {}
+
+  __device__ bool is_on() const {
+    return Use == DropoutUse::kIfAsked ? problem_.dropout_rows != nullptr : Use == DropoutUse::kAlways;
+  }
+
+  // Calls f(whether the pair is kept, r, c).
+  template <class F>
+  __device__ __forceinline__ void for_each(F f) const {
     const uint32_t threshold = problem_.dropout_rate * 0x1p32f;
 #pragma unroll
     for (int c = 0; c < Columns / 4; ++c) {
       const uint32_t word = columns_(c);
 #pragma unroll
-      for (int r = 0; r < 2; ++r)
-        weights(r, c) = rows_[r] * word >= threshold ? weights(r, c) : dropped(weights(r, c));
+      for (int r = 0; r < 2; ++r) f(rows_.values[r] * word >= threshold, r, c);
     }
   }
 
- private:
-  __device__ bool is_on() const {
-    return Use == DropoutUse::kIfAsked ? problem_.dropout_rows != nullptr : Use == DropoutUse::kAlways;
+  __device__ __forceinline__ void apply(Fragment<Columns>& weights) const {
+    if (is_on()) for_each([&](bool kept, int r, int c) { weights(r, c) = kept ? weights(r, c) : 0; });
   }
 
+ private:
   template <bool Transposed>
   __device__ __forceinline__ void load(const Block<Columns, Transposed>& block) {
-    const uint32_t* keys = problem_.dropout_columns + block.kv_head() * problem_.keys;
-    auto queries = [&](int r) { return problem_.dropout_rows + block.head(r) * problem_.queries; };
-#pragma unroll
-    for (int r = 0; r < 2; ++r) rows_[r] = block.row_value(Transposed ? keys : queries(r), r);
-    columns_.load(Transposed ? queries(0) : keys, block);
+    rows_ = RowWords(block);
+    columns_.load(Transposed ? RowWords::of_queries(block, 0) : RowWords::of_keys(block), block);
   }
 
   const Problem& problem_;
-  uint32_t rows_[2];
-  ColumnValues<uint32_t, Columns> columns_;
+  RowWords rows_;
+  ColumnWords columns_;
 };
+
+// Faster, for a kernel that has the columns' words put into shared memory.
+template <int Columns>
+struct alignas(16) StagedWords {
+  uint32_t values[Columns];
+};
+
+template <int Columns, int PairsAhead>
+using StagedDropout = Dropout<Columns, DropoutUse::kAlways, SharedColumnValues<uint32_t, PairsAhead>>;
 
 }  // namespace jfa::attention

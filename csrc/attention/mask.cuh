@@ -42,12 +42,41 @@ class ColumnValues {
     }
   }
 
+  __device__ __forceinline__ void store(T* values) const {
+    static_assert(Columns % kWarpThreads == 0);
+#pragma unroll
+    for (int i = 0; i < Columns / kWarpThreads; ++i) values[i * kWarpThreads + lane_index()] = loaded_[i];
+  }
+
   __device__ T operator()(int c) const {
     return __shfl_sync(kWholeWarp, loaded_[c / 8], fragment_column(c % 8));
   }
 
  private:
   T loaded_[divide_up(Columns, kWarpThreads)];
+};
+
+// The same from shared memory. That is slow to answer while products stream through it, so the first `Ahead`
+// pairs, as many as there are registers for, are read well before they are needed.
+template <class T, int Ahead>
+class SharedColumnValues {
+ public:
+  __device__ explicit SharedColumnValues(const T* values)
+      : pairs_(reinterpret_cast<const Pair*>(values) + lane_index() % 4) {
+#pragma unroll
+    for (int j = 0; j < Ahead; ++j) ahead_[j] = pairs_[4 * j];
+  }
+
+  __device__ T operator()(int c) const {
+    const Pair pair = c / 2 < Ahead ? ahead_[c / 2] : pairs_[c / 2 * 4];
+    return c % 2 ? pair.y : pair.x;
+  }
+
+ private:
+  using Pair = std::conditional_t<std::is_same_v<T, float>, float2, uint2>;
+
+  const Pair* pairs_;
+  Pair ahead_[larger(Ahead, 1)];
 };
 
 template <int Columns>

@@ -52,6 +52,13 @@ struct Problem {
     return scales || soft_cap != 0 || alibi_slopes || bias.data || mask.data;
   }
 
+  // How many keys a typical query sees, as far as the host can tell: with the last query at the last key.
+  int typical_keys() const {
+    const int64_t middle = keys - smaller(queries, keys) / 2;
+    const int64_t end = window_right < 0 ? keys : smaller<int64_t>(middle + window_right, keys);
+    return end - (window_left < 0 ? 0 : larger<int64_t>(middle - window_left, 0));
+  }
+
   // Whether some tiles take longer than others.
   bool has_uneven_tiles() const { return window_left >= 0 || window_right >= 0 || bounds || query_segments; }
 };

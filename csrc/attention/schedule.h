@@ -77,9 +77,14 @@ struct TileOrder {
     int head, tile;
   };
 
-  static TileOrder make(int heads, int tiles_per_head, int multiprocessors, bool uneven) {
-    return {heads, tiles_per_head, 1,
-            uneven ? smaller(divide_up(2 * multiprocessors, tiles_per_head), heads) : 1};
+  // `head_bytes` is how much the tiles of a head share.
+  static TileOrder make(int heads, int tiles_per_head, int multiprocessors, bool uneven, int64_t head_bytes) {
+    // Two waves of tiles level the SMs best, but more than one pays only while its heads fit in L2.
+    constexpr int64_t kCacheBytes = 34 << 20;
+    const int one_wave = (multiprocessors + tiles_per_head / 2) / tiles_per_head;
+    const int lanes =
+        clamped<int64_t>(kCacheBytes / head_bytes, one_wave, divide_up(2 * multiprocessors, tiles_per_head));
+    return {heads, tiles_per_head, 1, uneven ? clamped(lanes, 1, heads) : 1};
   }
 
   JFA_HOST_DEVICE int count() const { return heads * tiles_per_head; }
@@ -101,7 +106,8 @@ struct ForwardSchedule {
   ForwardSchedule(const Problem& problem, int tile_rows, int block_columns, int multiprocessors)
       : tile_rows(tile_rows), block_columns(block_columns), positions(divide_up(problem.queries, tile_rows)) {
     order = TileOrder::make(problem.batch * problem.kv_heads, positions * problem.group, multiprocessors,
-                            problem.has_uneven_tiles());
+                            problem.has_uneven_tiles(),
+                            int64_t{problem.keys} * 2 * (problem.key_dim + problem.value_dim));
   }
 
   JFA_HOST_DEVICE Band band(const Problem& problem, int batch) const { return make_band(problem, batch); }
@@ -132,7 +138,7 @@ struct DecodeSchedule {
       : block_columns(block_columns) {
     const int heads = problem.batch * problem.kv_heads;
     order = TileOrder::make(heads, clamped(multiprocessors / heads, 1, max_key_splits(problem.keys)),
-                            multiprocessors, false);
+                            multiprocessors, false, 1);
   }
 
   JFA_HOST_DEVICE int splits() const { return order.tiles_per_head; }
@@ -160,25 +166,35 @@ struct BackwardSchedule {
   int parts;  // How many tiles share a group.
 
   BackwardSchedule(const Problem& problem, int tile_rows, int block_columns, int multiprocessors,
-                   bool reproducible)
+                   bool reproducible, bool makes_query = true)
       : tile_rows(tile_rows),
         block_columns(block_columns),
         positions(divide_up(problem.keys, tile_rows) + (problem.bounds ? 1 : 0)),
         parts(1) {
     const int heads = problem.batch * problem.kv_heads;
     const bool uneven = problem.has_uneven_tiles();
+    const bool ordered = reproducible && makes_query;
     const int64_t enough = (uneven ? 8 : 4) * multiprocessors;
     while (!reproducible && parts < problem.group &&
            (int64_t{heads} * positions * parts < enough || problem.group % parts != 0)) {
       ++parts;
     }
-    order = TileOrder::make(heads * parts, positions, multiprocessors, uneven || reproducible);
-    // A tile then trails the one before it in its head. Running only about four of a head at once keeps that
-    // queue short, and still lets them share their loads in L2.
-    if (reproducible) {
-      order.lanes = order.tail_lanes =
-          larger(order.tail_lanes, smaller(divide_up(multiprocessors, 4), order.heads));
+    // The tiles of a head share its queries, d_out and float32 sums.
+    order = TileOrder::make(
+        heads * parts, positions, multiprocessors, uneven || ordered,
+        int64_t{problem.queries} * members(problem) * (6 * problem.key_dim + 2 * problem.value_dim));
+    // With ordered sums, a tile trails the one before it in its head. Running only about eight of a head at
+    // once keeps that queue short, and still lets them share their loads in L2.
+    if (ordered) {
+      order.lanes = order.tail_lanes = larger(order.tail_lanes, smaller(multiprocessors / 8, order.heads));
     }
+  }
+
+  // A head of the order is a part of a group: this many query heads, which follow each other in [B, H, G].
+  JFA_HOST_DEVICE int members(const Problem& problem) const { return unsigned(problem.group) / parts; }
+  JFA_HOST_DEVICE int head_of(const Problem& problem, const Tile& tile) const {
+    return (tile.batch * problem.kv_heads + tile.kv_head) * parts +
+           unsigned(tile.members.begin) / tile.members.size();
   }
 
   JFA_HOST_DEVICE Band band(const Problem& problem, int batch) const {
@@ -194,8 +210,8 @@ struct BackwardSchedule {
   JFA_HOST_DEVICE Tile tile(const Problem& problem, const Reach* reaches, int index) const {
     const auto [part, position] = order.at(index);
     const unsigned head = unsigned(part) / parts;
-    const int members = unsigned(problem.group) / parts, first_member = (part - head * parts) * members;
-    Tile tile(problem, head, {first_member, first_member + members}, position);
+    const int first_member = (part - head * parts) * members(problem);
+    Tile tile(problem, head, {first_member, first_member + members(problem)}, position);
     tile.band = band(problem, tile.batch);
     tile.first_row = first_row(problem, tile.band, position);
     const int length = tile.band.columns.end;
@@ -206,6 +222,23 @@ struct BackwardSchedule {
     seen.end += (length - seen.end) & 7;  // Blocks lie on multiples of 8 slots.
     tile.cover(seen, block_columns);
     return tile;
+  }
+};
+
+// Clearing the sums of d_query and rounding them is all memory traffic, which Hopper's backward pass hides
+// under its products where it can. The kernels before and after it do the rest. Heads are a TileOrder's.
+struct SumUpkeep {
+  Range cleared_heads = {0, 0};  // Head h's tiles clear head cleared_heads.begin + h.
+  int rounded_heads = 0;         // The pass may round the heads before this.
+
+  static SumUpkeep within_pass(const TileOrder& order, int multiprocessors) {
+    // A tile may wait only for tiles that are handed out before it, so never for an interleaved head. A
+    // wave more lets them finish in time.
+    const int lead = order.lanes + multiprocessors / order.tiles_per_head;
+    // The last wave's heads end with the pass, and a whole kernel rounds them sooner than a warp on each SM.
+    const int last_wave = larger(order.tail_lanes, divide_up(multiprocessors, order.tiles_per_head));
+    return {{lead, smaller(order.heads - order.tail_lanes + lead, order.heads)},
+            larger(order.heads - last_wave, 0)};
   }
 };
 

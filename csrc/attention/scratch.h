@@ -59,22 +59,30 @@ struct BackwardScratch {
 
   // These start at zero and lie together, up to `reaches`.
   int* claimed_tiles;   // One for each pass.
+  int* claimed_runs;    // Of d_query's sums, by the warps that round them during a pass.
+  int* tiles_cleared;   // [B, H, parts]: how many tiles have cleared their part of these sums,
+  int* tiles_added;     // and how many have finished adding to them.
   int* progress;        // [B, H, tiles, adders]: how far each has come with its share of d_query.
   float* d_key_values;  // [B, S, H, 2, kernel_dim], used only if several tiles share a key head's group.
 
-  Reach* reaches;  // [B, tiles]
-  float* lse;      // [B, H, G, slots]: +inf where the query sees nothing.
-  float* delta;    // [B, H, G, slots]: out . d_out - d_lse
+  Reach* reaches;           // [B, tiles]
+  float* lse;               // [B, H, G, slots]: +inf where the query sees nothing.
+  float* delta;             // [B, H, G, slots]: out . d_out - d_lse
+  uint32_t* dropout_words;  // [B, H, G, slots]
   float* d_query;  // [B, H, G, kernel_dim / 16, slots / 8, 128]: transposed 16 x 8 pieces in register order.
 
   BackwardScratch(ScratchCursor& cursor, int group, int queries, int keys, int kernel_dim) {
     const int64_t slots = int64_t{group} * slot_count(queries);
-    claimed_tiles = cursor.take<int>(2);
+    claimed_tiles = cursor.take<int>(3);
+    claimed_runs = cursor.take<int>(1);
+    tiles_cleared = cursor.take<int>(group);
+    tiles_added = cursor.take<int>(group);
     progress = cursor.take<int>(int64_t{max_tiles(keys)} * kAddersPerTile);
     d_key_values = cursor.take<float>(group > 1 ? int64_t{keys} * 2 * kernel_dim : 0);
-    reaches = cursor.take<Reach>(max_tiles(keys));
+    reaches = cursor.take<Reach>(max_tiles(larger(queries, keys)));
     lse = cursor.take<float>(slots);
     delta = cursor.take<float>(slots);
+    dropout_words = cursor.take<uint32_t>(slots);
     d_query = cursor.take<float>(slots * kernel_dim);
   }
 };

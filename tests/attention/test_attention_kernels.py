@@ -15,6 +15,7 @@ from attention_reference import assert_matches
             Case("causal+reproducible", 1100, 1100, d, batch=(6,), heads=8, key_heads=2)
             for d in (64, 128, 256)
         ),
+        Case("causal+reproducible", 300, 300, batch=(6,), heads=8, key_heads=2),
         Case(
             "documents+bias+dropout+sinks+traced_scale+reproducible",
             520,
@@ -39,7 +40,12 @@ def test_reproducible_runs_are_bit_equal(kernels, case):
 
 @pytest.mark.parametrize(
     "case",
-    [Case("causal+documents+bias", d=128), Case("causal+reproducible"), Case("cache", 1, 3000)],
+    [
+        Case("causal+documents+bias", d=128),
+        Case("causal+reproducible"),
+        Case("bottom_right", 70, 1100, 8, batch=(4,), heads=12, key_heads=12),
+        Case("cache", 1, 3000),
+    ],
     ids=str,
 )
 def test_replay_in_a_command_buffer_with_fresh_buffers_and_dirty_scratch(kernels, case):
@@ -54,12 +60,13 @@ def test_replay_in_a_command_buffer_with_fresh_buffers_and_dirty_scratch(kernels
         assert_matches(held[-1][1], expect(arrays | static))
 
 
-def test_last_batch_entry_beyond_2_to_the_31_elements(kernels):
+@pytest.mark.parametrize("is_causal", [True, False], ids=["short rows", "long rows"])
+def test_last_batch_entry_beyond_2_to_the_31_elements(kernels, is_causal):
     """Takes 31 GB, with one array for all four inputs, and leaves room for the other test processes."""
     if jax.devices()[0].memory_stats()["bytes_limit"] < 40e9:
         pytest.skip("needs a GPU with 40 GB")
     last = make_inputs(Case("", 1024, 1024, 128, batch=(), heads=1))["query"]
-    options = {"is_causal": True, "scale": 1 / 64}  # or each query would see little but its own key
+    options = {"is_causal": is_causal, "scale": 1 / 64}  # or each query would see little but its own key
     batch = 2**31 // last.size + 1
 
     def inputs(x):

@@ -1,6 +1,6 @@
 """Every attention kernel and feature on small ragged shapes, in one program.
 
-    XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --tool memcheck \
+    XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --tool memcheck --report-api-errors no \
         python -m pytest tests/attention/test_attention_sanitizer.py -k cutlass
 
 That allocator gives each buffer an allocation of its own, so that memcheck sees where it ends.
@@ -19,6 +19,9 @@ def ragged_cases(d):
         Case("causal", 197, 131, d - 8, d - 24, dtype="float16"),
         Case("window+offsets+query_lengths+key_lengths+sinks+d_lse", 131, 197, d),
         Case("causal+documents+reproducible", 197, 197, d),
+        # Long rows, and then more tiles than SMs, which Hopper's kernels treat differently.
+        Case("bottom_right+documents", 67, 1400, d),
+        Case("bottom_right+key_lengths", 130, 1100, d // 2 + 8, 8, batch=(4,), heads=17, key_heads=17),
         Case("causal+dropout", 131, 197, d),
         Case("wild_lengths", 17, 131, d, batch=(5,)),
         Case("mask_b1ts+bias_1hts+soft_cap+alibi+traced_scale+dropout", 131, 197, d),

@@ -103,6 +103,29 @@ def test_features(implementation, case):
     check(case, implementation)
 
 
+LONG_ROW_FEATURES = ("bottom_right", "query_lengths+key_lengths+d_lse", "documents", "cache+reproducible")
+
+
+@over_implementations(
+    thorough=[
+        *(
+            Case(features, 150, 1400, d, heads=2, key_heads=1 + i // 2, dtype=DTYPES[i % 2])
+            for d in KERNEL_DIMS
+            for i, features in enumerate(LONG_ROW_FEATURES)
+        ),
+        *(Case("wild_lengths", 70, 1400, d, batch=(5,), heads=1) for d in KERNEL_DIMS),
+        # Enough heads for taller forward tiles, and for the pass to clear and round sums. Narrow, for speed.
+        Case("", 130, 1100, 72, 8, batch=(4,), heads=17, key_heads=17, dtype="float16"),
+        Case("cache+sinks", 130, 1100, 72, 8, batch=(17,), heads=4, key_heads=2),
+        Case("documents+query_lengths", 70, 1100, 8, batch=(17,), heads=4, key_heads=1),
+        Case("bottom_right+reproducible", 70, 1100, 8, batch=(17,), heads=4, key_heads=4),
+    ]
+)
+def test_long_rows(implementation, case):
+    """Hopper's kernels take other forms here. With shorter rows, d_query has a pass of its own."""
+    check(case, implementation)
+
+
 @over_implementations(
     quick=[
         Case("left_window", 256, 256),

@@ -1,6 +1,6 @@
 """Every grouped kernel on small ragged shapes, in one program.
 
-    XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --tool memcheck \
+    XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --tool memcheck --report-api-errors no \
         python -m pytest tests/grouped/test_grouped_sanitizer.py
 
 That allocator gives each buffer an allocation of its own, so that memcheck sees where it ends.

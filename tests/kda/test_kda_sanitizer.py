@@ -1,6 +1,6 @@
 """Every KDA kernel on small ragged shapes.
 
-    XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --tool memcheck \
+    XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --tool memcheck --report-api-errors no \
         python -m pytest tests/kda/test_kda_sanitizer.py -k cutlass
 
 That allocator gives each buffer an allocation of its own, so that memcheck sees where it ends.

@@ -110,6 +110,18 @@ long check_decode(const Problem& p, int multiprocessors) {
   return tally.check();
 }
 
+// A tile waits until its head is cleared, so the tiles that clear it must all be handed out earlier.
+void check_upkeep(const TileOrder& order, int multiprocessors) {
+  const SumUpkeep upkeep = SumUpkeep::within_pass(order, multiprocessors);
+  CHECK(upkeep.cleared_heads.end <= order.heads && upkeep.rounded_heads < order.heads);
+  std::vector<int> tiles_cleared(order.heads);
+  for (int index = 0; index < order.count(); ++index) {
+    const int head = order.at(index).head, ahead = head + upkeep.cleared_heads.begin;
+    CHECK(tiles_cleared[head] == (upkeep.cleared_heads.contains(head) ? order.tiles_per_head : 0));
+    if (upkeep.cleared_heads.contains(ahead)) ++tiles_cleared[ahead];
+  }
+}
+
 long check_backward(const Problem& p, int multiprocessors) {
   const int block = one_of({32, 48, 64, 80, 128});
   const bool reproducible = between(0, 1);
@@ -123,6 +135,7 @@ long check_backward(const Problem& p, int multiprocessors) {
     tile.find_unmasked(2, Range::everything());
     CHECK(tile.position ==
           next_position[(tile.batch * p.kv_heads + tile.kv_head) * p.group + tile.members.begin]++);
+    CHECK(schedule.head_of(p, tile) == schedule.order.at(index).head);
     const int end_slot = tile.columns_end + tile.slot_shift, keys = key_length(p, tile.batch);
     CHECK(end_slot % 8 == 0 && end_slot <= slot_count(p.queries) && end_slot - tile.blocks * block >= 0);
     CHECK(tile.blocks >= 1 && tile.columns_end <= query_length(p, tile.batch));
@@ -151,6 +164,7 @@ int main() {
     p.batch = between(1, 2), p.kv_heads = between(1, 2), p.group = one_of({1, 1, 2, 3, 4});
     p.queries = decode ? between(1, 8) : one_of({1, 64, 128, 192, between(1, 400), between(1, 400)});
     p.keys = decode ? between(1, 3000) : one_of({1, 128, p.queries, between(1, 400)});
+    p.key_dim = p.value_dim = one_of({64, 256, 1 << 14});  // The last overflows L2.
     p.window_left = one_of({-1, -1, 0, between(0, 300), (1 << 30) - 1});
     p.window_right = one_of({-1, 0, 0, between(0, 300), (1 << 30) - 1});
     std::vector<int32_t> bounds;
@@ -164,6 +178,8 @@ int main() {
     const int multiprocessors = one_of({1, 3, 132});
     visible += decode ? check_decode(p, multiprocessors) : check_forward(p, multiprocessors);
     visible += check_backward(p, multiprocessors);
+    p.batch = between(1, 200);
+    check_upkeep(BackwardSchedule(p, 128, 64, multiprocessors, between(0, 1)).order, multiprocessors);
   }
   std::printf("%ld visible pairs\n", visible);
 }

@@ -132,16 +132,19 @@ class Backward {
     }
 
     PackedFragment<Element, kStrip> packed_weights[kSlices], packed_d_scores[kSlices];
-    const PerQuery<kStrip / 8> lse(statistics.lse + strip), delta(statistics.delta + strip);
+    const SharedColumnValues<float, kStrip / 8> lse(statistics.lse + strip), delta(statistics.delta + strip);
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
-      BackwardScores<kStrip, kGeneral, Config::kDropout> scores(block(slice), kGeneral && on_edge);
+      const Dropout<kStrip, Config::kDropout> dropout(problem_, [&] { return block(slice); });
+      BackwardScores<kStrip, kGeneral> scores(block(slice), kGeneral && on_edge);
       scores.to_weights(weights[slice], lse);
-      if constexpr (kValuePass) scores.pack_kept(weights[slice], packed_weights[slice]);
       if constexpr (kKeyPass) {
-        scores.to_d_scores(d_scores[slice], weights[slice], delta, args_.params.d_bias);
+        scores.to_d_scores(d_scores[slice], weights[slice], delta, dropout, args_.params.d_bias);
         packed_d_scores[slice].assign(d_scores[slice]);
+      } else {
+        dropout.apply(weights[slice]);
       }
+      if constexpr (kValuePass) packed_weights[slice].assign(weights[slice]);
     }
 
     if constexpr (kValuePass) add_product<kStrip>(d_value_, packed_weights, shared_.d_out.columns(0, strip));

@@ -160,7 +160,7 @@ class Forward {
       const Dropout<kKeys, Config::kDropout> dropout(
           problem_, [&] { return rows(first_slice_ + slice).block(first_key); });
       softmax_[slice].absorb(scores[slice]);
-      dropout.apply(scores[slice], [](float) { return 0.f; });
+      dropout.apply(scores[slice]);
       weights[slice].assign(scores[slice]);
     }
   }

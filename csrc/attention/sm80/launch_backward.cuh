@@ -17,12 +17,13 @@ cudaError_t launch_backward(const BackwardParams& params, cudaStream_t stream) {
   const BackwardSchedule schedule(p, Pass::kKeys, Config::kBlockQueries, resident, params.reproducible);
   const auto scratch = lay_out_scratch<BackwardScratch>(params.scratch, p, Config::kDim);
 
-  JFA_RETURN_IF_ERROR((launch_before_backward<Config, true>(params, schedule, scratch, stream)));
+  JFA_RETURN_IF_ERROR(launch_before_backward<Config>(params, schedule, SumUpkeep{}, scratch, stream));
   if constexpr (!Config::kValuePass) {
     JFA_RETURN_IF_ERROR(launch_pass<Backward<ValuePassConfig<Config>>>({params, schedule, scratch}, stream));
   }
   JFA_RETURN_IF_ERROR(launch_pass<Pass>({params, schedule, scratch}, stream));
-  return launch_after_backward<Config, PieceOrder::kByValue>(params, schedule, scratch, false, stream);
+  return launch_after_backward<Config, PieceOrder::kByValue>(params, schedule, SumUpkeep{}, scratch, false,
+                                                             stream);
 }
 
 }  // namespace jfa::attention::sm80

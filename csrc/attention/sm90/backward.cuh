@@ -9,12 +9,11 @@
 // neither warpgroup waits for the other and their products interleave.
 #pragma once
 
-#include <variant>
-
 #include "attention/backward_scores.cuh"
 #include "attention/key_gradients.cuh"
 #include "attention/sm90/pass.cuh"
 #include "attention/sm90/query_gradient.cuh"
+#include "attention/sm90/sum_keeper.cuh"
 
 namespace jfa::attention::sm90 {
 
@@ -22,24 +21,30 @@ template <class Config>
 class Backward {
   using Element = typename Config::Element;
   static constexpr int kDim = Config::kDim, kQueries = Config::kBlockQueries;
-  static constexpr bool kGeneral = Config::kGeneral, kStaged = Config::kStagesQueryGradient;
-  // At dimension 256 dK and dV do not both fit in registers, and take a pass each. dQ comes with dK.
-  static constexpr bool kKeyPass = Config::kKeyPass, kValuePass = Config::kValuePass;
+  static constexpr bool kGeneral = Config::kGeneral;
+  // Which gradients this pass makes. dQ comes only with dK.
+  static constexpr bool kMakesQuery = Config::kMakesQuery, kKeyPass = Config::kKeyPass,
+                        kValuePass = Config::kValuePass;
+  static constexpr bool kStaged = kMakesQuery && Config::kStagesQueryGradient;
+  static constexpr bool kKeepsSums = kMakesQuery && Config::kKeepsSums;
+  static constexpr bool kStagesWords = Config::kDropout == DropoutUse::kAlways;
+  // Every barrier is slow to answer while products run, so dO shares the queries' unless it has fewer stages.
+  static constexpr bool kOwnOutRing = Config::kOutStages < Config::kQueryStages;
+  static_assert(!kOwnOutRing || !kValuePass);
   // The warpgroups split dQ^T by its rows, in slices of 64; if it has only one slice, by its queries.
   static constexpr int kSlices = larger(kDim / 128, 1), kSliceQueries = kDim == 64 ? kQueries / 2 : kQueries;
   static_assert(kQueries <= kSlotMargin && (!kStaged || kSlices == 1));
 
   using Position = QueryPosition<kQueries>;
 
-  template <bool Condition, class T>
-  using OnlyIf = std::conditional_t<Condition, T, std::monostate>;
-
  public:
   static constexpr int kGroups = 2, kWarps = kGroups * kGroupWarps, kKeys = kGroups * kGroupRows;
+  static constexpr int kSupportRegisters = kKeepsSums ? 40 : 24;
 
   struct Arguments {
     BackwardParams params;
     BackwardSchedule schedule;
+    SumUpkeep upkeep;
     BackwardScratch scratch;
     CUtensorMap query, key, value, d_out;
   };
@@ -48,14 +53,15 @@ class Backward {
     SharedTile<Element, kKeys, kDim> keys[1];
     SharedTile<Element, kQueries, kDim> queries[Config::kQueryStages], d_outs[Config::kOutStages];
     OnlyIf<kKeyPass, SharedTile<Element, kKeys, kDim>[1]> values;
-    OnlyIf<kKeyPass, SharedTile<Element, kQueries, kKeys>[2]> d_scores;
+    OnlyIf<kMakesQuery, SharedTile<Element, kQueries, kKeys>[2]> d_scores;
     OnlyIf<kStaged, StagedShare<kSliceQueries>[kGroups]> shares;
     typename Config::RowWriter writers[kWarps];
     QueryStatistics<kQueries> statistics[Config::kQueryStages];  // These travel with the queries.
+    OnlyIf<kStagesWords, StagedWords<kQueries>[Config::kQueryStages]> dropout_words;  // So do these.
     Ring<1> key_ring, value_ring;
     Ring<Config::kQueryStages> query_ring;
     Ring<Config::kOutStages> d_out_ring;
-    Ring<2> d_score_ring;
+    Ring<2> d_score_ring;  // Never released: see take_step().
     TileQueue tiles;
 
     __device__ void init() {
@@ -64,7 +70,7 @@ class Backward {
       query_ring.init(kWarps);
       d_out_ring.init(kWarps);
       d_score_ring.init(kWarps, kWarps);
-      tiles.init(kWarps + 1 + (kStaged || !kKeyPass ? kGroups : 0));
+      tiles.init(kWarps + 1 + kStaged);
       if constexpr (kStaged) {
         for (auto& share : shares) share.init();
       }
@@ -85,6 +91,7 @@ class Backward {
             tile.mask_start = tile.start_in(problem.mask, problem);
             tile.d_bias_start = tile.start_in(args.params.d_bias, problem);
           }
+          if constexpr (kKeepsSums) keeper(args).wait_until_cleared(tile);
         },
         [&](const Tile& tile) {
           prefetch_rows<kDim>(args.key, keys_of(tile));
@@ -110,18 +117,18 @@ class Backward {
     }
   }
 
-  // The loader's two spare warps add the staged shares of dQ, one for each compute warpgroup. In a pass
-  // without dQ they clear its sums for the next pass, which hides that traffic under the products.
+  // The loader's two spare warps look after dQ. One adds the staged shares, and the other rounds finished
+  // sums.
   __device__ static void assist(const Arguments& args, Shared& shared, int spare) {
-    if constexpr (kStaged || !kKeyPass) {
+    if (spare == 1) {
+      if constexpr (kKeepsSums) keeper(args).round_finished_heads();
+    } else if constexpr (kStaged) {
       uint32_t step = 0;
       for (uint32_t number = 0; shared.tiles.wait(number); shared.tiles.release(number++)) {
-        if constexpr (kStaged) {
-          add_staged_shares(args, shared, shared.tiles[number], spare, step);
-        } else {
-          clear_query_sums<kDim>(args.params.problem, args.schedule, args.scratch, shared.tiles[number],
-                                 spare);
-        }
+        const Tile& tile = shared.tiles[number];
+        if constexpr (kKeepsSums) keeper(args).clear_ahead_of(tile);
+        add_staged_shares(args, shared, tile, step);
+        if constexpr (kKeepsSums) keeper(args).announce_added(tile);
       }
     }
   }
@@ -134,6 +141,10 @@ class Backward {
   }
 
  private:
+  __device__ static SumKeeper<Element, kDim> keeper(const Arguments& args) {
+    return {args.params, args.schedule, args.upkeep, args.scratch};
+  }
+
   // Keys past their length may hold anything, NaN too. Zeros stand in for them.
   __device__ static RowsAt keys_of(const Tile& tile) {
     return {tile.batch, tile.kv_head, tile.first_row < tile.band.rows.end ? tile.first_row : -kKeys};
@@ -145,13 +156,23 @@ class Backward {
     const RowsAt rows{tile.batch, tile.kv_head * problem.group + at.member, at.first_query};
     const int64_t slot = at.first_slot(problem, tile);
     auto& statistics = shared.statistics[shared.query_ring.slot(step)];
-    uint64_t* barrier =
-        shared.query_ring.acquire_for_copy(step, sizeof(shared.queries[0]) + sizeof(statistics));
+    uint64_t* barrier = shared.query_ring.acquire_for_copy(
+        step, (kOwnOutRing ? 1 : 2) * sizeof(shared.queries[0]) + sizeof(statistics) +
+                  (kStagesWords ? sizeof(StagedWords<kQueries>) : 0));
     copy_rows(shared.queries[shared.query_ring.slot(step)], args.query, rows, barrier);
     cute::SM90_BULK_COPY_G2S::copy(args.scratch.lse + slot, barrier, statistics.lse, sizeof(statistics.lse));
     cute::SM90_BULK_COPY_G2S::copy(args.scratch.delta + slot, barrier, statistics.delta,
                                    sizeof(statistics.delta));
-    load_rows(shared.d_out_ring, shared.d_outs, step, args.d_out, rows);
+    if constexpr (kStagesWords) {
+      auto& words = shared.dropout_words[shared.query_ring.slot(step)];
+      cute::SM90_BULK_COPY_G2S::copy(args.scratch.dropout_words + slot, barrier, &words, sizeof(words));
+    }
+    if constexpr (kOwnOutRing) {
+      prefetch_rows<kDim>(args.d_out, rows);
+      load_rows(shared.d_out_ring, shared.d_outs, step, args.d_out, rows);
+    } else {
+      copy_rows(shared.d_outs[shared.query_ring.slot(step)], args.d_out, rows, barrier);
+    }
   }
 
   // Where a warp's share of dQ^T belongs.
@@ -166,23 +187,26 @@ class Backward {
   __device__ static int slice_of(int group, int slice) { return kDim == 64 ? 0 : group * kSlices + slice; }
   __device__ static int query_half_of(int group) { return kDim == 64 ? group : 0; }
 
-  __device__ static void add_staged_shares(const Arguments& args, Shared& shared, const Tile& tile, int group,
+  __device__ static void add_staged_shares(const Arguments& args, Shared& shared, const Tile& tile,
                                            uint32_t& step) {
     const Problem& problem = args.params.problem;
-    auto order = [&] { return AdditionOrder<kGroups>(problem, args.schedule, args.scratch, tile, group); };
-    Position at = Position::first(tile);
+    AdditionOrder<1> order(problem, args.schedule, args.scratch, tile, 0);
+    if constexpr (kKeepsSums) fence_global_for_tma();  // The zeros were ordinary stores.
+    Position at{warp_uniform(Position::first(tile).first_query), warp_uniform(tile.members.begin)};
 #pragma unroll 1
-    for (int left = tile.steps(); left > 0; --left, ++step, at = at.next(tile.members)) {
+    for (int left = warp_uniform(tile.steps()); left > 0; --left, ++step, at = at.next(tile.members)) {
       const bool ordered = args.params.reproducible && at.member == 0;
-      if (ordered) order().wait_to_add_from(at.first_query);
-      shared.shares[group].start_adding(step, query_sums(args, tile, at, group * kGroupWarps),
-                                        int64_t{slot_count(problem.queries)} * kWarpRows);
-      if (ordered && at.first_query + kQueries != tile.columns_end) {
-        order().template announce_added_from<1>(at.first_query + kQueries);
+      if (ordered) order.wait_to_add_from(at.first_query);
+#pragma unroll 1
+      for (int group = 0; group < kGroups; ++group) {
+        shared.shares[group].add(step, query_sums(args, tile, at, group * kGroupWarps),
+                                 int64_t{slot_count(problem.queries)} * kWarpRows);
       }
-      shared.shares[group].finish_adding(step);
+      if (ordered && at.first_query + kQueries != tile.columns_end) {
+        order.announce_added_from<kGroups>(at.first_query + kQueries);
+      }
     }
-    if (args.params.reproducible) order().finish();
+    if (args.params.reproducible) order.finish();
   }
 
   __device__ Backward(const Arguments& args, Shared& shared, int warp, uint32_t number, uint32_t& step)
@@ -200,6 +224,7 @@ class Backward {
     const Range members = warp_uniform(tile_.members), unmasked = warp_uniform(tile_.unmasked[group_]);
     const int key = tile_.first_row + warp_ * kWarpRows + fragment_row(0);
     Position at{warp_uniform(Position::first(tile_).first_query), members.begin}, previous = at;
+    if constexpr (kStagesWords) row_words_ = RowWords(Block<kQueries, true>{problem, tile_, {key, key + 8}});
     shared_.key_ring.wait(number_);
     if constexpr (kKeyPass) shared_.value_ring.wait(number_);
 
@@ -211,17 +236,16 @@ class Backward {
       take_step(block, on_edge, done == 0, done + 1 == steps, previous);
     }
 
-    if constexpr (kKeyPass) {
+    if constexpr (kMakesQuery) {
       shared_.d_score_ring.wait(step_ - 1);
       start_query_gradient();
       finish_products<0>(d_query_);
     }
     shared_.key_ring.release(number_);
-    if constexpr (kKeyPass) {
-      add_query_gradient(previous);
+    if constexpr (kMakesQuery) add_query_gradient(previous);
+    if constexpr (kKeyPass)
       store<KeyGradient::kKey>(d_key_, kGeneral ? scale_of(problem, tile_) : problem.scale);
-      if (!kStaged && args_.params.reproducible) order().finish();
-    }
+    if (kMakesQuery && !kStaged && args_.params.reproducible) order().finish();
     if constexpr (kValuePass) store<KeyGradient::kValue>(d_value_, dropout_gain<Config::kDropout>(problem));
   }
 
@@ -234,44 +258,46 @@ class Backward {
     PackedFragment<Element, kQueries> packed_weights, packed_d_scores;
 
     shared_.query_ring.wait(step_);
-    const PerQuery<Config::kPairsAhead> lse(statistics.lse);
+    const SharedColumnValues<float, Config::kPairsAhead> lse(statistics.lse);
     start_product(weights, shared_.keys[0].template rows<kGroupRows>(group_), queries.rows());
-    shared_.d_out_ring.wait(step_);
+    if constexpr (kOwnOutRing) shared_.d_out_ring.wait(step_);
     if constexpr (kKeyPass)
       start_product(d_scores, shared_.values[0].template rows<kGroupRows>(group_), d_out.rows());
-    BackwardScores<kQueries, kGeneral, Config::kDropout> scores(block, on_edge);
+    BackwardScores<kQueries, kGeneral> scores(block, on_edge);
 
     finish_products<kKeyPass ? 1 : 0>(weights);
     scores.to_weights(weights, lse);
+    const auto dropout = make_dropout(block);
     if constexpr (kKeyPass) {
-      const PerQuery<Config::kPairsAhead> delta(statistics.delta);
+      const SharedColumnValues<float, Config::kPairsAhead> delta(statistics.delta);
       finish_products<0>(d_scores);
       if (last) shared_.value_ring.release(number_);
-      if constexpr (!kValuePass) shared_.d_out_ring.release(step_);
-      scores.to_d_scores(d_scores, weights, delta, args_.params.d_bias);
+      if constexpr (kOwnOutRing) shared_.d_out_ring.release(step_);
+      scores.to_d_scores(d_scores, weights, delta, dropout, args_.params.d_bias);
       packed_d_scores.assign(d_scores);
+    } else {
+      dropout.apply(weights);
     }
-    if constexpr (kValuePass) scores.pack_kept(weights, packed_weights);
+    if constexpr (kValuePass) packed_weights.assign(weights);
 
-    if constexpr (kKeyPass) {
+    if constexpr (kMakesQuery) {
+      // A warp publishes its dS once it has finished with the one before, so this also frees the other slot.
+      if (!first) shared_.d_score_ring.wait(step_ - 1);
       write_d_scores(packed_d_scores);
       // A tile's first step has no dS behind it. It multiplies whatever is in the slot and drops the result;
       // a product under a condition would make ptxas serialise them all.
-      if (!first) shared_.d_score_ring.wait(step_ - 1);
       start_query_gradient();
     }
     if constexpr (kValuePass) start_product(d_value_, packed_weights, d_out.columns(), !first);
-    if constexpr (kKeyPass) {
-      start_product(d_key_, packed_d_scores, queries.columns(), !first);
-      publish_d_scores();
+    if constexpr (kKeyPass) start_product(d_key_, packed_d_scores, queries.columns(), !first);
+    if constexpr (kMakesQuery) {
+      cutlass::arch::fence_view_async_shared();  // For dS. It is slow, so it runs under the products.
       finish_products<kValuePass ? 2 : 1>(d_query_);
+      shared_.d_score_ring.publish_by_warp(step_);
       if (!first) add_query_gradient(previous);
-      finish_products<0>(d_key_, packed_d_scores);
     }
-    if constexpr (kValuePass) {
-      finish_products<0>(d_value_, packed_weights);
-      shared_.d_out_ring.release(step_);
-    }
+    if constexpr (kKeyPass) finish_products<0>(d_key_, packed_d_scores);
+    if constexpr (kValuePass) finish_products<0>(d_value_, packed_weights);
     shared_.query_ring.release(step_);
   }
 
@@ -280,21 +306,13 @@ class Backward {
     // Each 8 lanes give the rows of one 8 x 8 matrix. The swizzle repeats every 8 queries.
     const int query = lane_index() / 16 * 8 + lane_index() % 8,
               key = warp_ * kWarpRows + lane_index() / 8 % 2 * 8;
-    Element* row = &shared_.d_scores[shared_.d_score_ring.slot(step_)].tensor()(query, key);
-    shared_.d_score_ring.acquire(step_);
+    Element* row = shared_.d_scores[shared_.d_score_ring.slot(step_)].run(query, key);
 #pragma unroll
     for (int i = 0; i < kQueries / 16; ++i) {
       const uint32_t* words = d_scores.words + 4 * i;
       cute::SM90_U16x8_STSM_T::copy(words[0], words[1], words[2], words[3],
                                     *reinterpret_cast<cute::uint128_t*>(row + 16 * i * kBoxWidth));
     }
-  }
-
-  // Apart from the write, because the fence is slow and can run under the products.
-  __device__ void publish_d_scores() {
-    cutlass::arch::fence_view_async_shared();
-    __syncwarp();
-    if (cute::elect_one_sync()) shared_.d_score_ring.publish(step_);
   }
 
   // These two are for the step before this one.
@@ -308,7 +326,6 @@ class Backward {
   }
 
   __device__ __forceinline__ void add_query_gradient(Position at) {
-    shared_.d_score_ring.release(step_ - 1);
     if constexpr (kStaged) {
       shared_.shares[group_].leave(step_ - 1, warp_ % kGroupWarps, d_query_[0]);
     } else {
@@ -322,6 +339,15 @@ class Backward {
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice)
         add_from_registers(sums + slice * slice_stride, d_query_[slice]);
+    }
+  }
+
+  __device__ __forceinline__ auto make_dropout(const Block<kQueries, true>& block) const {
+    if constexpr (kStagesWords) {
+      return StagedDropout<kQueries, Config::kPairsAhead>(
+          block.problem, row_words_, shared_.dropout_words[shared_.query_ring.slot(step_)].values);
+    } else {
+      return Dropout<kQueries, Config::kDropout>(block.problem, [&] { return block; });
     }
   }
 
@@ -341,6 +367,7 @@ class Backward {
   const int warp_, group_;
   const uint32_t number_;  // Tiles and steps are counted over the block's life.
   uint32_t& step_;
+  RowWords row_words_;
   Fragment<kDim> d_key_, d_value_;
   Fragment<kSliceQueries> d_query_[kSlices];
 };

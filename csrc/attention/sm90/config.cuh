@@ -1,6 +1,6 @@
-// The tile sizes of each kernel. A block has 227 KB of shared memory, and a compute thread 240 registers (160
-// with three compute warpgroups), of which a float32 fragment of N columns takes N / 2 and a packed one N
-// / 4.
+// The tile sizes of each kernel. A block has 227 KB of shared memory, and a compute thread up to 240
+// registers (160 with three compute warpgroups). A float32 fragment of N columns takes N / 2, and a packed
+// one N / 4.
 #pragma once
 
 #include "attention/variant.cuh"
@@ -23,6 +23,15 @@ struct ForwardConfig : CommonConfig<Element, Dim, Kind> {
   static constexpr int kGroups = kDecode ? 1 : Kind == Variant::kPlain ? by_dim(3, 2, 2) : 2;
   static constexpr int kBlockKeys = kGeneral ? by_dim(128, 96, 48) : by_dim(128, 128, 80);
   static constexpr int kStages = kDecode ? 4 : by_dim(3, 2, 2);
+  static constexpr bool kHasTallForm = Kind == Variant::kPlain && Dim == 128;
+};
+
+// For long rows. A third warpgroup saves a third of the loads and keeps the tensor cores busier, but a taller
+// tile wastes more at the band's edges.
+template <class Forward>
+struct TallForwardConfig : Forward {
+  static constexpr int kGroups = 3, kBlockKeys = 80;
+  static constexpr bool kHasTallForm = false;
 };
 
 template <class Element, int Dim, Variant Kind>
@@ -30,18 +39,41 @@ struct BackwardConfig : CommonConfig<Element, Dim, Kind> {
   using Common = CommonConfig<Element, Dim, Kind>;
   using Common::by_dim, Common::kGeneral;
 
-  static constexpr bool kKeyPass = true, kValuePass = Dim < 256;
+  // At dimension 256 dK and dV do not both fit in registers, and take a pass each.
+  static constexpr bool kMakesQuery = true, kKeyPass = true, kValuePass = Dim < 256;
   static constexpr int kBlockQueries =
       kGeneral ? by_dim(64, 48, 32) : by_dim(Kind == Variant::kPlain ? 128 : 96, 64, 48);
   static constexpr int kQueryStages = 2, kOutStages = kGeneral ? 2 : by_dim(2, 2, 1);
   static constexpr bool kStagesQueryGradient = Dim < 256;
-  static constexpr int kPairsAhead = Kind == Variant::kPlain ? by_dim(2, 8, 2) : 2;  // See PerQuery.
+  static constexpr bool kKeepsSums =
+      kStagesQueryGradient && Kind == Variant::kPlain;  // It takes 8 registers.
+  // See SharedColumnValues.
+  static constexpr int kPairsAhead = Kind == Variant::kPlain ? by_dim(2, 8, 2)
+                                     : kGeneral              ? by_dim(2, 0, 2)
+                                                             : 2;
+
+  // The split form makes d_query in a pass of its own. It is faster while a query sees at most so many keys.
+  static constexpr bool kHasSplitForm = Kind == Variant::kPlain;
+  static constexpr int kMaxSplitKeys = by_dim(384, 768, 1280);
+};
+
+template <class Backward>
+struct QueryPassConfig : Backward {
+  static constexpr int kGroups = Backward::by_dim(3, 2, 2), kStages = Backward::by_dim(8, 6, 3);
+};
+
+// The pass that follows it, which has the room that d_query took.
+template <class Backward>
+struct KeyPassConfig : Backward {
+  static constexpr bool kMakesQuery = false;
+  static constexpr int kBlockQueries = Backward::by_dim(128, 64, 64);
+  static constexpr int kQueryStages = Backward::by_dim(3, 3, 2), kOutStages = Backward::by_dim(3, 3, 1);
 };
 
 // The pass that makes d_value, for a config that leaves it out.
 template <class KeyPass>
 struct ValuePassConfig : KeyPass {
-  static constexpr bool kKeyPass = false, kValuePass = true;
+  static constexpr bool kMakesQuery = false, kKeyPass = false, kValuePass = true;
   static constexpr int kBlockQueries = KeyPass::kGeneral ? 48 : 64, kOutStages = 2;
   using RowWriter = StagedRowWriter;
 };

@@ -15,9 +15,11 @@ class Forward {
   using Element = typename Config::Element;
   static constexpr int kDim = Config::kDim, kKeys = Config::kBlockKeys;
   static constexpr bool kGeneral = Config::kGeneral, kDecode = Config::kDecode;
+  static constexpr bool kStagesWords = Config::kDropout == DropoutUse::kAlways;
 
  public:
   static constexpr int kGroups = Config::kGroups, kWarps = kGroups * kGroupWarps;
+  static constexpr int kSupportRegisters = kGroups == 3 || kStagesWords ? 32 : 24;
 
   struct Arguments {
     ForwardParams params;
@@ -30,15 +32,16 @@ class Forward {
     SharedTile<Element, kGroupRows, kDim> queries[kGroups];
     SharedTile<Element, kKeys, kDim> keys[Config::kStages], values[Config::kStages];
     typename Config::RowWriter writers[kWarps];
+    OnlyIf<kStagesWords, StagedWords<kKeys>[Config::kStages]> dropout_words;  // These travel with the keys.
     Ring<1> query_rings[kGroups];
     Ring<Config::kStages> key_ring, value_ring;
     TileQueue tiles;
 
     __device__ void init() {
       for (auto& ring : query_rings) ring.init(kGroupWarps);
-      key_ring.init(kWarps);
+      key_ring.init(kWarps, 1 + kStagesWords);
       value_ring.init(kWarps);
-      tiles.init(kWarps + 1);
+      tiles.init(kWarps + 1 + kStagesWords);
     }
   };
 
@@ -89,19 +92,31 @@ class Forward {
     load_rows(shared.value_ring, shared.values, step - 1, args.value, previous);
   }
 
-  // The loader's warpgroup has two more warps, which this pass does not need.
-  __device__ static void assist(const Arguments&, Shared&, int) {}
+  // One of the loader's two spare warps copies the keys' dropout words, which are not aligned as TMA needs.
+  __device__ static void assist(const Arguments& args, Shared& shared, int spare) {
+    if constexpr (kStagesWords) {
+      uint32_t step = 0;
+      for (uint32_t number = 0; spare == 0 && shared.tiles.wait(number); shared.tiles.release(number++)) {
+        const Tile& tile = shared.tiles[number];
+        Block<kKeys, false> block{args.params.problem, tile, {}, {}, tile.columns_end};
+#pragma unroll 1
+        for (int left = tile.blocks; left > 0; --left, ++step) {
+          block.first_column -= kKeys;
+          ColumnValues<uint32_t, kKeys> words;
+          words.load(RowWords::of_keys(block), block);
+          shared.key_ring.acquire(step);
+          words.store(shared.dropout_words[shared.key_ring.slot(step)].values);
+          shared.key_ring.publish_by_warp(step);
+        }
+      }
+    }
+  }
 
   __device__ __forceinline__ static void compute(const Arguments& args, Shared& shared, int warp) {
     Forward(args, shared, warp).run();
   }
 
  private:
-  __device__ static RowsAt queries_of(const Problem& problem, const Tile& tile, int group) {
-    return {tile.batch, tile.kv_head * problem.group + tile.members.begin,
-            tile.first_row + group * kGroupRows};
-  }
-
   __device__ Forward(const Arguments& args, Shared& shared, int warp)
       : args_(args),
         shared_(shared),
@@ -146,10 +161,11 @@ class Forward {
     if constexpr (First) {
       if (has_previous) rows(tile_ - 1).store_lse(softmax_, out_factors_);
       rows(tile_).start(softmax_);
+      if constexpr (kStagesWords) row_words_ = RowWords(rows(tile_).block(0));
     }
     const bool on_edge = kDecode || !unmasked_.contains({first_key_, first_key_ + kKeys});
     auto block = [&] { return rows(tile_).block(first_key_); };
-    const Dropout<kKeys, Config::kDropout> dropout(args_.params.problem, block);
+    const auto dropout = make_dropout(block);
     Visibility<kKeys> visible;
     if (kGeneral || on_edge) visible = find_visible<kGeneral>(block(), on_edge);
 
@@ -173,7 +189,7 @@ class Forward {
     if (has_previous) shared_.value_ring.release(step_ - 1);
 
     softmax_.absorb(scores);
-    dropout.apply(scores, [](float) { return 0.f; });
+    dropout.apply(scores);
     weights_.assign(scores);
 
     if (First && has_previous) {
@@ -182,6 +198,17 @@ class Forward {
     }
     out_holds_sum_ = !First;
     ++step_;
+  }
+
+  template <class MakeBlock>
+  __device__ __forceinline__ auto make_dropout(MakeBlock block) const {
+    if constexpr (kStagesWords) {
+      // All read now, since their slot is released with the keys.
+      return StagedDropout<kKeys, kKeys / 8>(args_.params.problem, row_words_,
+                                             shared_.dropout_words[shared_.key_ring.slot(step_)].values);
+    } else {
+      return Dropout<kKeys, Config::kDropout>(args_.params.problem, block);
+    }
   }
 
   // The very first step has no values yet. It multiplies whatever is in their slot, and the next step
@@ -212,6 +239,7 @@ class Forward {
   uint32_t tile_ = 0, step_ = 0;  // Counted over the block's life.
   int blocks_left_, first_key_;
   Range unmasked_;
+  RowWords row_words_;
 
   OnlineSoftmax<kGeneral> softmax_;
   PackedFragment<Element, kKeys> weights_{};  // Of the previous step.

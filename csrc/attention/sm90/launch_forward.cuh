@@ -7,10 +7,13 @@
 
 namespace jfa::attention::sm90 {
 
-// A kernel rather than a memset, because the next kernel can start without waiting for it.
-static __global__ void clear_counter(int* counter) {
-  cutlass::arch::launch_dependent_grids();
-  *counter = 0;
+// Whether tiles of 192 rows beat those of 128: if they run long, and fill the SMs almost as well.
+inline bool suits_tall_tiles(const Problem& p, int multiprocessors) {
+  auto rows_per_multiprocessor = [&](int rows) {
+    return divide_up(int64_t{p.batch} * p.heads() * divide_up(p.queries, rows), multiprocessors) * rows;
+  };
+  return p.typical_keys() >= 1024 && !p.query_segments &&
+         rows_per_multiprocessor(192) <= 1.05 * rows_per_multiprocessor(128);
 }
 
 template <class Config>
@@ -19,6 +22,10 @@ cudaError_t launch_forward(const ForwardParams& params, cudaStream_t stream) {
   const Problem& p = params.problem;
   int multiprocessors;
   JFA_RETURN_IF_ERROR(count_multiprocessors(multiprocessors));
+  if constexpr (Config::kHasTallForm) {
+    if (suits_tall_tiles(p, multiprocessors))
+      return launch_forward<TallForwardConfig<Config>>(params, stream);
+  }
 
   typename Pass::Arguments args{params,
                                 {p, Config::kGroups * kGroupRows, Config::kBlockKeys, multiprocessors},
@@ -39,7 +46,7 @@ cudaError_t launch_forward(const ForwardParams& params, cudaStream_t stream) {
   }
   const bool claims_tiles = p.has_uneven_tiles() && args.schedule.order.count() > multiprocessors;
   if (claims_tiles) {
-    JFA_RETURN_IF_ERROR(launch(clear_counter, {1, 1}, stream, args.scratch.claimed_tiles));
+    JFA_RETURN_IF_ERROR(launch_clear(args.scratch.claimed_tiles, 4, stream));
   } else {
     args.scratch.claimed_tiles = nullptr;
   }

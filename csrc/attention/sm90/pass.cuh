@@ -5,6 +5,7 @@
 #include <cutlass/arch/reg_reconfig.h>
 
 #include <cute/arch/copy_sm90_tma.hpp>
+#include <variant>
 
 #include "attention/schedule.h"
 #include "common/launch.h"
@@ -15,6 +16,9 @@ namespace jfa::attention::sm90 {
 
 using namespace jfa::sm90;
 using jfa::warp_uniform;
+
+template <bool Condition, class T>
+using OnlyIf = std::conditional_t<Condition, T, std::monostate>;
 
 __device__ inline Range warp_uniform(Range range) {
   return {warp_uniform(range.begin), warp_uniform(range.end)};
@@ -34,6 +38,11 @@ inline cudaError_t make_rows_map(CUtensorMap& map, const void* data, int64_t bat
 struct RowsAt {
   int batch, head, first_row;
 };
+
+// A warpgroup's rows of a tile of queries.
+__device__ inline RowsAt queries_of(const Problem& problem, const Tile& tile, int group) {
+  return {tile.batch, tile.kv_head * problem.group + tile.members.begin, tile.first_row + group * kGroupRows};
+}
 
 // Columns past the tensor's own arrive as zeros, so one kernel serves every head dimension up to its own.
 template <class Tile>
@@ -115,6 +124,20 @@ class TileQueue {
   cutlass::arch::ClusterBarrier requests_;
 };
 
+static __global__ void clear_runs(int4* runs, int64_t count) {
+  cutlass::arch::launch_dependent_grids();
+  const int64_t index = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  if (index < count) runs[index] = {};
+}
+
+// Zeroes a multiple of 4 words. A kernel rather than a memset, because a pass can start without waiting for
+// it.
+static cudaError_t launch_clear(int* words, int64_t count, cudaStream_t stream) {
+  constexpr int kThreads = 256;
+  return launch(clear_runs, {int(divide_up(count / 4, kThreads)), kThreads}, stream,
+                reinterpret_cast<int4*>(words), count / 4);
+}
+
 template <class Pass>
 constexpr int kPassThreads = (1 + Pass::kGroups) * kGroupThreads;
 
@@ -133,11 +156,12 @@ __global__ void __launch_bounds__(kPassThreads<Pass>, 1)
   cutlass::arch::launch_dependent_grids();
 
   // The loader gives most of its registers to the others. A lone compute warpgroup has enough as it is.
-  constexpr int kLoaderRegisters = Pass::kGroups == 2 ? 24 : 32;
-  constexpr int kComputeRegisters = Pass::kGroups == 2 ? 240 : 160;
+  constexpr int kRegisters =
+      65536 / kPassThreads<Pass> / 8 * 8 * (1 + Pass::kGroups);  // Of one thread in each warpgroup.
+  constexpr int kComputeRegisters = (kRegisters - Pass::kSupportRegisters) / Pass::kGroups / 8 * 8;
   const int warp = warp_index();
   if (warp < kGroupWarps) {
-    if constexpr (Pass::kGroups > 1) cutlass::arch::warpgroup_reg_dealloc<kLoaderRegisters>();
+    if constexpr (Pass::kGroups > 1) cutlass::arch::warpgroup_reg_dealloc<Pass::kSupportRegisters>();
     if (warp == 0) {
       if (cute::elect_one_sync()) Pass::load(args, shared);
     } else if (warp == 1) {

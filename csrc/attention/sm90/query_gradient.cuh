@@ -7,23 +7,6 @@
 
 namespace jfa::attention::sm90 {
 
-// Clears a tile's part of its heads' sums, by two warps. The tiles of a head divide its queries evenly.
-template <int Dim>
-__device__ void clear_query_sums(const Problem& problem, const BackwardSchedule& schedule,
-                                 const BackwardScratch& scratch, const Tile& tile, int warp) {
-  constexpr int kRows = Dim / kWarpRows;
-  const int slots = slot_count(problem.queries), share = divide_up(slots - kSlotMargin, schedule.positions);
-  const int first = kSlotMargin + tile.position * share, count = min(share, slots - first);
-  const int64_t first_row =
-      int64_t{(tile.batch * problem.kv_heads + tile.kv_head) * problem.group + tile.members.begin} * kRows;
-#pragma unroll 1
-  for (int row = warp; row < tile.members.size() * kRows; row += 2) {
-    auto* sums = reinterpret_cast<float4*>(scratch.d_query + ((first_row + row) * slots + first) * kWarpRows);
-#pragma unroll 2
-    for (int i = lane_index(); i < count * 4; i += kWarpThreads) sums[i] = {};
-  }
-}
-
 // Adds a warp's share to `sums` straight from its registers. The warp's later use of memory queues behind
 // this.
 template <int Queries>
@@ -52,12 +35,11 @@ class StagedShare {
       const float* piece = share.values + 4 * j;
       pieces_[warp_in_group][j][lane_index()] = {piece[0], piece[1], piece[2], piece[3]};
     }
-    __syncwarp();
-    if (cute::elect_one_sync()) ring_.publish(step);
+    ring_.publish_by_warp(step);
   }
 
   // By the spare warp. Each compute warp's part goes `warp_stride` floats further than the last.
-  __device__ void start_adding(uint32_t step, float* sums, int64_t warp_stride) {
+  __device__ void add(uint32_t step, float* sums, int64_t warp_stride) {
     ring_.wait(step);
     cutlass::arch::fence_view_async_shared();
     if (cute::elect_one_sync()) {
@@ -70,9 +52,6 @@ class StagedShare {
       }
     }
     cute::tma_store_arrive();
-  }
-
-  __device__ void finish_adding(uint32_t step) {
     cute::tma_store_wait<0>();  // Until it has been read, not until it has landed.
     ring_.release(step);
   }

@@ -31,7 +31,10 @@ struct alignas(1024) SharedTile {
   static constexpr int kBoxes = Columns / kBoxWidth;
   Element boxes[kBoxes][Rows * kBoxWidth];
 
-  __device__ auto tensor() { return rows().tensor; }
+  // The 8 elements from a column that is a multiple of 8.
+  __device__ Element* run(unsigned row, unsigned column) {
+    return &boxes[column / kBoxWidth][row * kBoxWidth + (column % kBoxWidth ^ row % 8 * 8)];
+  }
 
   // The part-th run of Count rows, for a product that sums over the columns.
   template <int Count = Rows>
