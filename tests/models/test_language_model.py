@@ -72,7 +72,8 @@ def test_remat_computes_blocks_again_and_changes_no_gradient():
     gradients, products = [], []
     for remat in (False, True):
         model = random_model(tiny_config(GPT2Config), remat=remat, implementation="xla")
-        lowered = jax.jit(loss_gradient(model, tokens)).lower(model.weights())
+        with jax.default_matmul_precision("highest"):
+            lowered = jax.jit(loss_gradient(model, tokens)).lower(model.weights())
         gradients.append(lowered.compile()(model.weights()))
         products.append(lowered.as_text().count("dot_general"))
     assert products[1] > products[0]

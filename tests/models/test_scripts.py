@@ -247,7 +247,9 @@ def test_format_1_of_the_checkpoint(finished):
     assert progress["format_version"] == 1
     assert progress.keys() >= {"model_type", "flags", "data_digest", "step", "history", "file_sizes"}
     with checkpoint.ocp.StandardCheckpointer() as checkpointer:
-        state = checkpointer.restore(finished / "checkpoint-12/state")
+        stored = checkpointer.metadata(finished / "checkpoint-12/state").item_metadata.tree
+        on_host = jax.tree.map(lambda array: np.empty(array.shape, array.dtype), stored)
+        state = checkpointer.restore(finished / "checkpoint-12/state", on_host)
     assert state.keys() == {
         "step",
         "weights",
