@@ -5,59 +5,25 @@ Takes the training script's flags:
     PYTHONPATH=examples python benchmarks/train_gradients.py --data_dir DIR --implementation cutlass
 """
 
-import argparse
-import functools
-from concurrent.futures import ThreadPoolExecutor
-
 import jax
 import numpy as np
-from flax import nnx
 from timing import print_table
+from train_paths import Experiment
 
-from jax_flashattn.models import LanguageModel, MoEConfig
-from wikitext_lm import device, train
-from wikitext_lm.batches import TrainingBatches
 from wikitext_lm.step import gradients
-from wikitext_lm.token_cache import load_split
-from wikitext_lm.tokenizer import Tokenizer
-
-
-def first_gradients(args: argparse.Namespace) -> list[dict[str, np.ndarray]]:
-    """As the flags ask, on the portable path in the same dtype, and on that path in float32."""
-    tokenizer = Tokenizer.load(args.tokenizer)
-    config = train.make_config(MoEConfig, args, tokenizer)
-    shape = (args.gradient_accumulation_steps, args.batch_size, args.seq_len)
-    tokens = load_split("train", args, tokenizer)
-    batch = TrainingBatches(tokens, shape, seed=args.seed, pack_articles=args.pack_articles)[0]
-    weights = LanguageModel(config, rngs=nnx.Rngs(args.seed)).weights()
-    inputs = weights, batch, jax.random.fold_in(jax.random.key(args.seed), 0)
-
-    asked = device.model_options(args)
-    programs = []
-    with ThreadPoolExecutor() as compiler:
-        for options in [
-            asked,
-            asked | {"implementation": "xla"},
-            {"dtype": "float32", "implementation": "xla"},
-        ]:
-            model = nnx.eval_shape(lambda options=options: LanguageModel(config, **options, rngs=nnx.Rngs(0)))
-            with jax.default_matmul_precision("highest" if options["dtype"] == "float32" else None):
-                lowered = jax.jit(functools.partial(gradients, model)).lower(*inputs)
-            programs.append(
-                (f"{device.describe_path(lowered)}, {options['dtype']}", compiler.submit(lowered.compile))
-            )
-
-    results = []
-    for name, program in programs:
-        grads, losses = jax.device_get(program.result()(*inputs))
-        print(f"{name}: loss {losses['loss']:.6f}")
-        results.append(grads)
-    return results
 
 
 def main() -> None:
-    args, _ = train.parse(MoEConfig, None)
-    asked, portable, exact = first_gradients(args)
+    experiment = Experiment()
+    seed = experiment.args.seed
+    inputs = (
+        experiment.weights(seed),
+        experiment.batches(seed)[0],
+        jax.random.fold_in(jax.random.key(seed), 0),
+    )
+    results = [jax.device_get(program(*inputs)) for program in experiment.compile(gradients, *inputs)]
+    print("losses:", ", ".join(f"{losses['loss']:.6f}" for _, losses in results))
+    asked, portable, exact = (grads for grads, _ in results)
 
     def distance(a: dict[str, np.ndarray], b: dict[str, np.ndarray], part: str) -> str:
         names = [name for name in exact if part in name]

@@ -85,6 +85,18 @@ def make_config(
     return config
 
 
+def make_recipe(args: argparse.Namespace) -> Recipe:
+    return Recipe(
+        args.max_steps,
+        args.learning_rate,
+        args.warmup_steps,
+        args.weight_decay,
+        args.max_grad_norm,
+        args.seed,
+        scale_loss=device.choose_dtype(args) == "float16",
+    )
+
+
 class Trainer:
     """Making one checks all of the input and writes nothing but caches. `run` trains."""
 
@@ -112,17 +124,8 @@ class Trainer:
         options = device.model_options(args)
         self.new_model = lambda seed: LanguageModel(config, **options, remat=args.remat, rngs=nnx.Rngs(seed))
         self.model = nnx.eval_shape(lambda: self.new_model(0))  # The architecture, with shapes for weights.
-        recipe = Recipe(
-            args.max_steps,
-            args.learning_rate,
-            args.warmup_steps,
-            args.weight_decay,
-            args.max_grad_norm,
-            args.seed,
-            scale_loss=options["dtype"] == "float16",
-        )
         self.state_shapes = self.placement.shapes(jax.eval_shape(initial_state, self.model.weights()))
-        step = functools.partial(train_step, self.model, recipe)
+        step = functools.partial(train_step, self.model, make_recipe(args))
         self.lowered_step = self.placement.lower(step, self.state_shapes, self.batches[0], updates_first=True)
         self.path = device.describe_path(self.lowered_step)
 
