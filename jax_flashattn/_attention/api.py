@@ -5,9 +5,11 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from .. import _ffi
+from .._arguments import as_number
 from . import checks, dropout, primitives, sharding
 from .problem import Arrays, Options, accumulator_dtype
 
@@ -172,7 +174,9 @@ def _segments(query_ids: Any, key_ids: Any, batch: list[int], rows: int, columns
             f"key_value_segment_ids is None; expected the keys' ids, since segment_ids covers {rows} queries "
             f"and there are {columns} keys"
         )
-    return {"query_segments": query_ids, "key_segments": query_ids if key_ids is None else key_ids}
+    ids = {"query_segments": query_ids, "key_segments": query_ids if key_ids is None else key_ids}
+    widest = np.result_type(*(x.dtype for x in ids.values()))
+    return {name: x.astype(widest) for name, x in ids.items()}
 
 
 def split_scale(scale: Any, dim: int) -> tuple[float, jax.Array | None]:
@@ -184,7 +188,7 @@ def split_scale(scale: Any, dim: int) -> tuple[float, jax.Array | None]:
     if scale is None:
         return dim**-0.5, None
     if not isinstance(scale, jax.Array):
-        scale = checks.number("scale", scale)
+        scale = as_number("scale", scale)
         if 1e-10 <= scale <= 1e3:
             return scale, None
     return 0.5 ** (dim.bit_length() // 2) if isinstance(dim, int) else 1.0, checks.real(

@@ -1,7 +1,5 @@
 """Checks on what the user passed. Each error names the argument, what came and what was expected."""
 
-import math
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,20 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._arguments import as_array, as_counts, as_ids, as_number, describe, static
 from .problem import MAX_DISTANCE
-
-_INT32 = np.iinfo(np.int32)
-
-
-def describe(x: Any) -> str:
-    return f"{x.dtype}{list(x.shape)}" if isinstance(x, jax.Array | np.ndarray) else repr(x)
-
-
-def as_array(name: str, x: Any) -> jax.Array:
-    try:
-        return jnp.asarray(x)
-    except (TypeError, ValueError, OverflowError) as error:
-        raise TypeError(f"{name} is {describe(x)}; expected an array") from error
 
 
 def query_key_value(query: Any, key: Any, value: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -82,58 +68,27 @@ def real(name: str, x: Any, shape: Sequence[int], axes: str) -> jax.Array:
     return broadcastable(name, x, shape, axes)
 
 
-def _integers(name: str, x: Any) -> jax.Array | np.ndarray:
-    """Values from the host stay there, since JAX would silently wrap those beyond 32 bits."""
-    on_host = not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x))
-    array = np.asarray(x) if on_host else as_array(name, x)
-    if not jnp.issubdtype(array.dtype, jnp.integer):
-        raise TypeError(f"{name} is {describe(x)}; expected integers")
-    return array
-
-
 def positions(name: str, x: Any, batch: Sequence[int]) -> jax.Array:
     """Lengths or offsets, one for each batch entry, saturated to int32."""
-    x = _integers(name, x)
-    limits = np.iinfo(x.dtype)
-    if limits.max > _INT32.max:
-        x = x.clip(x.dtype.type(max(limits.min, _INT32.min)), x.dtype.type(_INT32.max))
-    return broadcastable(name, jnp.asarray(x.astype(np.int32)), batch, "the batch axes")
+    return broadcastable(name, as_counts(name, x), batch, "the batch axes")
 
 
 def segment_ids(name: str, x: Any, batch: Sequence[int], length: int) -> jax.Array:
-    x = _integers(name, x)
+    x = as_ids(name, x)
     if x.shape[-1:] != (length,):
         raise ValueError(f"{name} has shape {x.shape}; expected [..., length] = {(*batch, length)}")
-    if isinstance(x, np.ndarray) and x.dtype.itemsize > 4 and (x != x.astype(np.int32)).any():
-        raise ValueError(f"{name} ranges from {x.min()} to {x.max()}; expected values that fit in int32")
-    return broadcastable(name, jnp.asarray(x.astype(np.int32)), (*batch, length), "[..., length]")
-
-
-def _static(x: Any) -> Any:
-    """The Python value of a scalar array that is not traced; anything else as it is."""
-    is_array = isinstance(x, np.generic | np.ndarray | jax.Array) and not isinstance(x, jax.core.Tracer)
-    return x.item() if is_array and x.ndim == 0 else x
+    return broadcastable(name, x, (*batch, length), "[..., length]")
 
 
 def flag(name: str, x: Any) -> bool:
-    if not isinstance(_static(x), int) or _static(x) not in (0, 1):
+    if not isinstance(static(x), int) or static(x) not in (0, 1):
         raise TypeError(f"{name} is {describe(x)}; expected True or False, not traced")
     return bool(x)
 
 
-def number(name: str, x: Any) -> float:
-    """A finite number that is known while tracing."""
-    value = _static(x)
-    if not isinstance(value, numbers.Real) or isinstance(value, bool):
-        raise TypeError(f"{name} is {describe(x)}; expected a number, not traced")
-    if not math.isfinite(value) or abs(float(value)) > float(np.finfo(np.float32).max):
-        raise ValueError(f"{name} is {value}; expected a number that is finite in float32")
-    return float(value)
-
-
 def window(size: Any, is_causal: Any) -> tuple[int | None, int | None]:
     """How far a query sees to its left and to its right. None is an open side."""
-    sides = [_static(side) for side in (size if isinstance(size, tuple | list) else (size, size))]
+    sides = [static(side) for side in (size if isinstance(size, tuple | list) else (size, size))]
     expected = "expected a non-negative int, or a (left, right) pair of them with None for an open side"
     if len(sides) != 2 or any(side is not None and type(side) is not int for side in sides):
         raise TypeError(f"local_window_size is {describe(size)}; {expected}, not traced")
@@ -146,13 +101,13 @@ def window(size: Any, is_causal: Any) -> tuple[int | None, int | None]:
 def soft_cap(x: Any) -> float | None:
     if x is None:
         return None
-    if not np.float32(cap := number("logits_soft_cap", x)) > 0:
+    if not np.float32(cap := as_number("logits_soft_cap", x)) > 0:
         raise ValueError(f"logits_soft_cap is {x}; expected a positive number, or None for no cap")
     return cap
 
 
 def dropout_rate(x: Any) -> float:
-    if not 0 <= np.float32(rate := number("dropout_rate", x)) < 1:
+    if not 0 <= np.float32(rate := as_number("dropout_rate", x)) < 1:
         raise ValueError(f"dropout_rate is {x}; expected at least 0 and below 1")
     return rate
 

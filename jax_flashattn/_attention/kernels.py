@@ -88,6 +88,12 @@ def _operands(arrays: Arrays) -> Arrays:
             operands[name] = jnp.pad(x, [*[(0, 0)] * (x.ndim - 1), (0, padding)])
     if "bias" in arrays and arrays["bias"].dtype not in (jnp.float32, jnp.bfloat16, jnp.float16):
         operands["bias"] = arrays["bias"].astype(jnp.float32)
+    if "key_segments" in arrays and arrays["key_segments"].dtype == jnp.int64:
+        # The kernels compare 32 bits, so an id becomes its rank among the row's.
+        ids = {name: arrays[name] for name in ("query_segments", "key_segments")}
+        ordered = jnp.sort(jnp.concatenate(list(ids.values()), -1))
+        rank = jnp.vectorize(jnp.searchsorted, signature="(n),(t)->(t)")
+        operands |= {name: rank(ordered, x).astype(jnp.int32) for name, x in ids.items()}
     return operands
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from .._arguments import FLOAT_NAMES, FLOATS, as_array, as_floats, shaped
+from .._arguments import FLOAT_NAMES, FLOATS, as_array, as_counts, as_floats, shaped
 from .._ffi import Implementation, check_implementation, vary_together
 from .activations import Activation, check_activation
 from .groups import accumulator_dtype
@@ -99,18 +99,6 @@ def _result_dtype(requested: DTypeLike) -> jnp.dtype:
     raise TypeError(f"preferred_element_type is {requested!r}; expected {FLOAT_NAMES}")
 
 
-def _int32(name: str, x: ArrayLike) -> jax.Array:
-    """Saturates, so that a huge size does not wrap round to a small one."""
-    array = as_array(name, x)
-    if not jnp.issubdtype(array.dtype, jnp.integer):
-        raise TypeError(f"{name} has dtype {array.dtype.name}; expected integers")
-    source = x if isinstance(x, np.ndarray | np.generic) else array  # JAX has already narrowed NumPy's int64.
-    own, limits = jnp.iinfo(source.dtype), jnp.iinfo(jnp.int32)
-    if own.max > limits.max:
-        source = source.clip(*np.array([max(own.min, limits.min), limits.max], source.dtype))
-    return jnp.asarray(source.astype(jnp.int32))
-
-
 def _check_matrices(lhs: jax.Array, rhs: jax.Array, transpose_rhs: bool) -> tuple[int, int]:
     """Returns G and N."""
     if lhs.ndim != 2:
@@ -126,7 +114,7 @@ def _check_matrices(lhs: jax.Array, rhs: jax.Array, transpose_rhs: bool) -> tupl
 def _group_operands(
     group_sizes: ArrayLike, offset: ArrayLike | None, num_groups: int
 ) -> dict[str, jax.Array]:
-    sizes = _int32("group_sizes", group_sizes)
+    sizes = as_counts("group_sizes", group_sizes)
     if offset is None:
         return {"group_sizes": shaped("group_sizes", sizes, {"[G]": (num_groups,)})}
     if sizes.ndim != 1 or len(sizes) < num_groups:
@@ -139,7 +127,7 @@ def _group_operands(
             f"since rhs holds {num_groups} of the {len(sizes)} groups"
         )
     # jax.lax.ragged_dot takes its offset with shape [1].
-    offset = shaped("group_offset", _int32("group_offset", offset), {"a scalar": (), "[1]": (1,)})
+    offset = shaped("group_offset", as_counts("group_offset", offset), {"a scalar": (), "[1]": (1,)})
     return {"group_sizes": sizes, "group_offset": offset.reshape(())}
 
 
