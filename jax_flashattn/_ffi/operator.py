@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
@@ -84,8 +85,13 @@ class Operator:
         return self.primitive.bind(*operands, **params)
 
     def _run_eagerly(self, *operands: jax.Array, **params: Any) -> Sequence[jax.Array]:
-        with jax.disable_jit(False):  # or the jitted bind would come back here for ever
-            return self._jitted(**params)(*operands)
+        # Under each of these settings the jitted bind runs op by op, which would come back here for ever.
+        with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+            results = self._jitted(**params)(*operands)
+        for kind, setting, test in (("nan", jax.debug_nans, jnp.isnan), ("inf", jax.debug_infs, jnp.isinf)):
+            if setting.value and any(test(x).any() for x in results):
+                raise FloatingPointError(f"invalid value ({kind}) encountered in {self._function}")
+        return results
 
     def _abstract_eval(
         self, *avals: ShapedArray, names: tuple[str, ...], implementation: Implementation, **params: Any
@@ -218,7 +224,7 @@ def result_like(
     spec = jax.P(*aval.sharding.spec[:keep], *[None] * len(trailing))
     return aval.update(
         shape=(*aval.shape[:keep], *trailing),
-        dtype=aval.dtype if dtype is None else jax.numpy.dtype(dtype),
+        dtype=aval.dtype if dtype is None else jnp.dtype(dtype),
         weak_type=False,
         sharding=aval.sharding.update(spec=spec),
     )
