@@ -81,6 +81,7 @@ def fixed(**options):
     return lambda rng, case: options
 
 
+DTYPES = ("bfloat16", "float16")
 PATTERNS = [b + h + t + s for b in "b1" for h in "h1" for t in "t1" for s in "s1"]
 
 # Each gives options of dot_product_attention. NumPy arrays among them are traced, and all else is static.
@@ -139,6 +140,35 @@ FEATURES = {
     "reproducible": fixed(reproducible=True),
     "d_lse": lambda rng, case: {"d_lse": normal(rng, (*case.batch, case.t, case.heads))},
 }
+
+
+def random_case(seed):
+    rng = np.random.default_rng(seed)
+    # One from each group at most, since a group's features set the same option.
+    groups = [
+        ["causal", "bottom_right", "offsets", "negative_offset"],
+        ["window", "left_window", "open_left", "open_right"],
+        ["query_lengths"],
+        ["key_lengths"],
+        ["documents", "scattered_segments"],
+        *([name for name in FEATURES if name.startswith(prefix)] for prefix in ("mask_", "bias_")),
+        ["traced_scale", "negative_scale", "sharp"],
+        ["dropout", "broadcast_dropout"],
+        *([name] for name in ("soft_cap", "alibi", "sinks", "reproducible", "d_lse")),
+    ]
+    t, s = (int(rng.integers(1, rng.choice([10, 200, 600, 600]))) for _ in range(2))
+    key_heads = int(rng.integers(1, 3))
+    return Case(
+        "+".join(rng.choice(group) for group in groups if rng.random() < 0.25),
+        t,
+        s,
+        d=int(rng.choice([24, 64, 72, 128, 256])),
+        e=[None, None, 48][rng.integers(3)],
+        batch=[(), (2,), (3,), (2, 2)][rng.integers(4)],
+        heads=key_heads * int(rng.integers(1, 4)),
+        key_heads=key_heads,
+        dtype=DTYPES[rng.integers(2)],
+    )
 
 
 def make_inputs(case):

@@ -1,75 +1,24 @@
-"""XLA's real GPU compiler, targeting H100s that need not be here: what is left around our custom calls.
+"""What is left around attention's custom calls in programs compiled for H100s."""
 
-Needs JAX's CUDA plugin and a build with kernels, but no GPU and no driver. Nothing is run.
-"""
-
-import collections
 import functools
 import re
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from attention_cases import Case, differentiate, make_inputs, split_static
 from flax import nnx
+from h100 import FREE, collectives, compile_for, h100_mesh, operations
 from jax import P
-from jax.experimental import topologies
 from jax.sharding import AxisType
 
 import jax_flashattn as jfa
 from jax_flashattn import models
-from jax_flashattn._ffi import build
 
-H100 = """
-gpu_device_info {
-  threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048
-  shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448 shared_memory_per_core: 233472
-  registers_per_core_limit: 65536 registers_per_block_limit: 65536 core_count: 132 fpus_per_core: 128
-  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
-  memory_bandwidth: 3350000000000 l2_cache_size: 52428800 clock_rate_ghz: 1.98 device_memory_size: 84000000000
-  cuda_compute_capability { major: 9 }
-}
-platform_name: "CUDA"
-device_description_str: "H100"
-"""
-COLLECTIVES = ("all-gather", "all-reduce", "all-to-all", "reduce-scatter", "collective-permute")
-FREE = {"parameter", "bitcast", "get-tuple-element", "tuple"}
 SPLIT = P("data", None, "model")
 each_axis_type = pytest.mark.parametrize(
     "axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"]
 )
-
-
-@pytest.fixture(scope="module")
-def h100_mesh():
-    pytest.importorskip("jax_plugins", reason="needs JAX's CUDA plugin")
-    if not build.kernels:
-        pytest.skip("needs a build with kernels")
-    devices = topologies.get_topology_desc(platform="cuda", target_config=H100, topology="1x1x8").devices
-
-    def make(axis_type=AxisType.Auto, **sizes):
-        grid = np.array(devices[: np.prod(list(sizes.values()))]).reshape(*sizes.values())
-        return jax.sharding.Mesh(grid, tuple(sizes), (axis_type,) * len(sizes))
-
-    return make
-
-
-def compile_for(mesh, function, arrays, specs):
-    def abstract(name, x):
-        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.NamedSharding(mesh, specs.get(name, P())))
-
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        traced = jax.jit(function).trace({name: abstract(name, x) for name, x in arrays.items()})
-    return traced.lower(lowering_platforms=("cuda",)).compile()
-
-
-def operations(text):
-    return collections.Counter(re.findall(r"[})\]] ([a-z-]+?)(?:-start)?\(", text))
-
-
-def collectives(compiled):
-    return set(COLLECTIVES) & operations(compiled.as_text()).keys()
 
 
 def first_results(compiled):
@@ -93,7 +42,7 @@ def bfloat16_inputs(batch, length, heads, key_heads):
 @pytest.mark.parametrize(
     ("axis_type", "data", "model"), [(AxisType.Auto, 1, 1), (AxisType.Auto, 4, 2), (AxisType.Explicit, 4, 2)]
 )
-def test_causal_attention_is_two_calls_on_shards_and_nothing_else(h100_mesh, axis_type, data, model):
+def test_causal_attention_is_two_calls_on_shards_and_nothing_else(axis_type, data, model):
     arrays = bfloat16_inputs(8, 1024, 16, 4)
     step = out_and_gradients(
         functools.partial(jfa.dot_product_attention, is_causal=True, implementation="cutlass")
@@ -106,7 +55,7 @@ def test_causal_attention_is_two_calls_on_shards_and_nothing_else(h100_mesh, axi
 
 
 @pytest.mark.parametrize(("batch", "length", "key_heads"), [(2, 1000, 8), (1, 1000, 1), (4, 1, 2)])
-def test_axes_of_size_one_cost_no_copy(h100_mesh, batch, length, key_heads):
+def test_axes_of_size_one_cost_no_copy(batch, length, key_heads):
     step = out_and_gradients(functools.partial(jfa.dot_product_attention, implementation="cutlass"))
     compiled = compile_for(h100_mesh(data=1), step, bfloat16_inputs(batch, length, 8, key_heads), {})
     assert operations(compiled.as_text()).keys() - FREE == {"custom-call"}
@@ -121,7 +70,7 @@ def compile_features(mesh, features, specs, wrap=lambda function, specs: functio
 
 
 @each_axis_type
-def test_side_operands_need_no_collective(h100_mesh, axis_type):
+def test_side_operands_need_no_collective(axis_type):
     specs = {"segment_ids": P("data"), "key_value_seq_lengths": P("data"), "bias": P("data", "model")}
     features = "key_lengths+documents+bias_bhts+alibi+dropout"
     compiled = compile_features(h100_mesh(axis_type, data=4, model=2), features, specs)
@@ -135,7 +84,7 @@ def in_shard_map(function, specs):
 
 
 @pytest.mark.parametrize("how", ["explicit", "shard_map"])
-def test_broadcast_bias_and_mask_cost_one_sum_of_the_bias_gradient(h100_mesh, how):
+def test_broadcast_bias_and_mask_cost_one_sum_of_the_bias_gradient(how):
     mesh = h100_mesh(AxisType.Explicit if how == "explicit" else AxisType.Auto, data=4, model=2)
     specs = {"bias": P(None, "model"), "mask": P("data")}
     compiled = compile_features(mesh, "bias_1hts+mask_b1ts", specs, *[in_shard_map] * (how == "shard_map"))
@@ -144,7 +93,7 @@ def test_broadcast_bias_and_mask_cost_one_sum_of_the_bias_gradient(h100_mesh, ho
     assert "f32[2,2,2,128,128]" not in compiled.as_text()
 
 
-def test_auto_mesh_splits_only_the_axes_before_a_broadcast_one(h100_mesh):
+def test_auto_mesh_splits_only_the_axes_before_a_broadcast_one():
     mesh = h100_mesh(data=4, model=2)
     assert first_results(compile_features(mesh, "mask_b1ts", {"mask": P("data")})) == ["2,4,2,128,64"] * 2
     with pytest.warns(UserWarning, match="every device runs all of it"):
@@ -152,7 +101,7 @@ def test_auto_mesh_splits_only_the_axes_before_a_broadcast_one(h100_mesh):
 
 
 @pytest.mark.parametrize("zigzag", [False, True])
-def test_ring_at_a_million_tokens_only_permutes_and_its_memory_halves(h100_mesh, zigzag):
+def test_ring_at_a_million_tokens_only_permutes_and_its_memory_halves(zigzag):
     arrays, spec = bfloat16_inputs(1, 2**20, 32, 8), P(None, "ring")
     ring = functools.partial(
         jfa.ring_attention, axis_name="ring", is_causal=True, zigzag=zigzag, implementation="cutlass"
@@ -171,7 +120,7 @@ def test_ring_at_a_million_tokens_only_permutes_and_its_memory_halves(h100_mesh,
     assert eight.temp_size_in_bytes < 0.55 * memory[4].temp_size_in_bytes
 
 
-def test_language_model_on_every_axis_calls_both_operators_on_shards(h100_mesh):
+def test_language_model_on_every_axis_calls_both_operators_on_shards():
     config = models.MoEConfig(vocab_size=256, hidden_size=256, num_heads=4, num_hidden_layers=1, dropout=0)
     options = {"dtype": jnp.bfloat16, "implementation": "cutlass"}
     model = nnx.eval_shape(lambda: models.LanguageModel(config, **options, rngs=nnx.Rngs(0)))

@@ -4,11 +4,19 @@ import itertools
 
 import numpy as np
 import pytest
-from attention_cases import FEATURES, PATTERNS, Case, check, expect, make_inputs, over_implementations
+from attention_cases import (
+    DTYPES,
+    PATTERNS,
+    Case,
+    check,
+    expect,
+    make_inputs,
+    over_implementations,
+    random_case,
+)
 from attention_reference import mismatch
 
 KERNEL_DIMS = (64, 128, 256)
-DTYPES = ("bfloat16", "float16")
 MASKINGS = ("causal", "window", "query_lengths", "key_lengths", "documents", "mask")
 MAIN_FEATURES = (
     *MASKINGS[1:],
@@ -230,35 +238,6 @@ def test_rows_with_no_visible_key(implementation, case):
 )
 def test_decoding(implementation, case):
     check(case, implementation)
-
-
-def random_case(seed):
-    rng = np.random.default_rng(seed)
-    # One from each group at most, since a group's features set the same option.
-    groups = [
-        ["causal", "bottom_right", "offsets", "negative_offset"],
-        ["window", "left_window", "open_left", "open_right"],
-        ["query_lengths"],
-        ["key_lengths"],
-        ["documents", "scattered_segments"],
-        *([name for name in FEATURES if name.startswith(prefix)] for prefix in ("mask_", "bias_")),
-        ["traced_scale", "negative_scale", "sharp"],
-        ["dropout", "broadcast_dropout"],
-        *([name] for name in ("soft_cap", "alibi", "sinks", "reproducible", "d_lse")),
-    ]
-    t, s = (int(rng.integers(1, rng.choice([10, 200, 600, 600]))) for _ in range(2))
-    key_heads = int(rng.integers(1, 3))
-    return Case(
-        "+".join(rng.choice(group) for group in groups if rng.random() < 0.25),
-        t,
-        s,
-        d=int(rng.choice([24, 64, 72, 128, 256])),
-        e=[None, None, 48][rng.integers(3)],
-        batch=[(), (2,), (3,), (2, 2)][rng.integers(4)],
-        heads=key_heads * int(rng.integers(1, 4)),
-        key_heads=key_heads,
-        dtype=DTYPES[rng.integers(2)],
-    )
 
 
 @over_implementations(quick=map(random_case, range(4)), thorough=map(random_case, range(4, 40)))
