@@ -1,13 +1,13 @@
 """`chunk_kda`: its contract and its checks."""
 
-import numbers
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from .._arguments import FLOATS, as_array, as_floats, shaped
+from .._arguments import FLOATS, as_array, as_floats, as_ids, as_number, shaped
 from .._ffi import Implementation, check_implementation, dispatch, vary_together
 from . import kernels, portable, primitives
 
@@ -34,6 +34,7 @@ def chunk_kda(
         out = scale * q @ S
 
     Gradients flow to every floating-point argument, and keep at most one state for each chunk of tokens.
+    The portable path multiplies at the highest precision, unless `jax.default_matmul_precision` is set.
 
     Args:
         q: [B, T, H, K].
@@ -41,7 +42,7 @@ def chunk_kda(
         v: [B, T, H, V], in the dtype of `q`.
         g: [B, T, H, K], the log decay: at most 0, and unbounded below.
         beta: [B, T, H]. The state is stable while beta * |k|^2 lies in [0, 2].
-        scale: A scalar; by default 1 / sqrt(K).
+        scale: A finite scalar; by default 1 / sqrt(K).
         initial_state: [B, H, K, V], for each row's first segment; by default 0.
         output_final_state: Whether to return the state after each row's last token.
         segment_ids: int[B, T] or int[T]. The state restarts from 0 wherever the id changes.
@@ -74,6 +75,7 @@ def chunk_kda(
     factor = shaped("scale", as_array("scale", scale), {"a scalar": ()})
     if factor.dtype not in FLOATS and not jnp.issubdtype(factor.dtype, jnp.integer):
         raise TypeError(f"scale has dtype {factor.dtype.name}; expected a real number")
+    constant = None if isinstance(scale, jax.Array) else as_number("scale", scale)
     factor = factor.astype(jnp.float64 if q.dtype == jnp.float64 else jnp.float32)
     restarts = segment_restarts(segment_ids, batch, length)
 
@@ -86,15 +88,20 @@ def chunk_kda(
         )
         restarts = warned["segment_ids"]
     if obstacle or segment_ids is not None:
-        g = jnp.where(restarts[:, :, None, None], -jnp.inf, g)  # To restart is to forget everything.
+        g = jnp.where(restarts[:, :, None, None], portable.FORGET, g)
+
+    # Read now, since the portable path may be traced at lowering, when the caller's context has ended.
+    # A GPU's default is TF32, whose errors add up along a row when keys repeat.
+    precision = jax.default_matmul_precision.value or "highest"
+    params = {"implementation": implementation, "precision": precision}
 
     # What cannot reach the kernels skips the primitives, and so has derivatives of every order.
     if obstacle or implementation == "xla":
-        out, state = portable.chunk_kda(*vary_together((q, k, v, g, beta, factor, initial_state)))
-    elif isinstance(scale, numbers.Real):
-        out, state = _through_primitives(q, k, v, g, beta, float(scale), initial_state, implementation)
+        out, state = portable.chunk_kda(*vary_together((q, k, v, g, beta, factor, initial_state)), precision)
+    elif constant is not None:
+        out, state = _through_primitives(q, k, v, g, beta, initial_state, scale=constant, **params)
     else:  # The kernels take a constant.
-        out, state = _through_primitives(q, k, v, g, beta, key_dim**-0.5, initial_state, implementation)
+        out, state = _through_primitives(q, k, v, g, beta, initial_state, scale=key_dim**-0.5, **params)
         out = (out.astype(jnp.float32) * (factor * key_dim**0.5)).astype(out.dtype)
     return out, state if output_final_state else None
 
@@ -105,16 +112,15 @@ def _through_primitives(
     v: jax.Array,
     g: jax.Array,
     beta: jax.Array,
-    scale: float,
     initial_state: jax.Array | None,
-    implementation: Implementation,
+    **params: Any,
 ) -> tuple[jax.Array, jax.Array]:
     """Heads go before tokens, so that XLA can split them as it splits rows."""
     tokens = {"q": q, "k": k, "v": v, "g": g.astype(jnp.float32), "beta": beta.astype(jnp.float32)}
     arrays = {name: x.swapaxes(1, 2) for name, x in tokens.items()}
     if initial_state is not None:
         arrays["initial_state"] = initial_state.astype(jnp.float32)
-    results = primitives.forward(vary_together(arrays), implementation=implementation, scale=scale)
+    results = primitives.forward(vary_together(arrays), **params)
     return results["out"].swapaxes(1, 2), results["final_state"]
 
 
@@ -122,8 +128,9 @@ def segment_restarts(segment_ids: ArrayLike | None, batch: int, length: int) -> 
     """bool[B or 1, T]: the tokens whose id differs from the one before."""
     if segment_ids is None:
         return jnp.zeros((1, length), bool)
-    ids = as_array("segment_ids", segment_ids)
-    if not jnp.issubdtype(ids.dtype, jnp.integer):
-        raise TypeError(f"segment_ids has dtype {ids.dtype.name}; expected integers")
+    if isinstance(segment_ids, jax.Array) and jnp.issubdtype(segment_ids.dtype, jnp.integer):
+        ids = segment_ids  # Only compared, so any width will do.
+    else:
+        ids = as_ids("segment_ids", segment_ids)
     ids = jnp.atleast_2d(shaped("segment_ids", ids, {"[B, T]": (batch, length), "[T]": (length,)}))
     return ids != jnp.concatenate([ids[:, :1], ids[:, :-1]], axis=1)

@@ -42,9 +42,9 @@ def obstacle(direction: str, arrays: Mapping[str, Any], **_: Any) -> _ffi.Obstac
     )
 
 
-def forward(arrays: Arrays, *, scale: float) -> Arrays:
+def forward(arrays: Arrays, *, scale: float, precision: str) -> Arrays:
     if 0 in arrays["v"].shape:  # constants, with nothing to launch
-        return portable.forward(arrays, scale=scale)
+        return portable.forward(arrays, scale=scale, precision=precision)
     operands, dim = _widened(arrays), _kernel_dim(arrays)
     v = operands["v"]
     types: dict[str, Any] = {
@@ -60,9 +60,9 @@ def forward(arrays: Arrays, *, scale: float) -> Arrays:
     }
 
 
-def backward(arrays: Arrays, *, scale: float) -> Arrays:
+def backward(arrays: Arrays, *, scale: float, precision: str) -> Arrays:
     if 0 in arrays["v"].shape:
-        return portable.backward(arrays, scale=scale)
+        return portable.backward(arrays, scale=scale, precision=precision)
     operands, dim = _widened(arrays), _kernel_dim(arrays)
     v, inputs = operands["v"], portable.inputs_of(arrays)
     types: dict[str, Any] = {

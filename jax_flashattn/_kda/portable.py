@@ -13,7 +13,7 @@ a steep decay costs the gentle ones after it no accuracy.
 
 import functools
 from collections.abc import Mapping
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -25,8 +25,9 @@ INPUTS = ("q", "k", "v", "g", "beta", "initial_state")
 Arrays = dict[str, jax.Array]
 Entry = TypeVar("Entry")
 
-# Its exponential is 0 even in float64. Unlike -inf, it can be multiplied by 0.
-_FORGET = -1000.0
+# The log decay that restarts the state: its exponential is 0 even in float64. Unlike -inf, it can be
+# multiplied by 0, and passes jax.debug_infs.
+FORGET = -1000.0
 
 # For the sums of g and the inverse, whose errors would grow along a chunk.
 _exact_matmul = functools.partial(jnp.matmul, precision="highest")
@@ -43,7 +44,7 @@ class _Chunks(NamedTuple):
     decay: jax.Array  # [K], over the whole chunk.
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="precision")
 def chunk_kda(
     q: jax.Array,
     k: jax.Array,
@@ -52,6 +53,7 @@ def chunk_kda(
     beta: jax.Array,
     scale: jax.Array,
     initial_state: jax.Array | None,
+    precision: str,
 ) -> tuple[jax.Array, jax.Array]:
     """The output and the final state."""
     batch, length, heads, _ = q.shape
@@ -68,8 +70,8 @@ def chunk_kda(
     @jax.checkpoint
     def prepare(*inputs: jax.Array) -> _Chunks:
         q, k, v, g, beta, scale = (x.astype(dtype) for x in inputs)
-        g = jnp.where(g < _FORGET, _FORGET, g)
-        return _prepare(*map(split, (scale * q, k, v, g, beta[..., None])))
+        g = jnp.where(g < FORGET, FORGET, g)
+        return _prepare(*map(split, (scale * q, k, v, g, beta[..., None])), precision)
 
     with jax.numpy_rank_promotion("allow"):
         chunks = prepare(q, k, v, g, beta, scale)
@@ -77,7 +79,8 @@ def chunk_kda(
         state = jnp.zeros_like(chunks.decay[0, ..., None] * chunks.values[0, :, :, :1])
         if initial_state is not None:
             state += initial_state.astype(dtype)
-        state, out = jax.lax.scan(jax.checkpoint(_advance, prevent_cse=False), state, chunks)
+        advance = functools.partial(_advance, precision=precision)
+        state, out = jax.lax.scan(jax.checkpoint(advance, prevent_cse=False), state, chunks)
     out = out.transpose(1, 0, 3, 2, 4).reshape(batch, count * size, heads, v.shape[-1])
     return out[:, :length].astype(v.dtype), state
 
@@ -86,44 +89,47 @@ def inputs_of(arrays: Mapping[str, Entry]) -> dict[str, Entry]:
     return {name: arrays[name] for name in INPUTS if name in arrays}
 
 
-def forward(arrays: Arrays, *, scale: float) -> Arrays:
+def forward(arrays: Arrays, *, scale: float, precision: str) -> Arrays:
     """`chunk_kda` as the primitives call it: heads come before tokens, after any number of batch axes."""
     inputs = inputs_of(arrays)
     if arrays["q"].ndim > 4:
-        return jax.vmap(functools.partial(forward, scale=scale))(inputs)
+        return jax.vmap(functools.partial(forward, scale=scale, precision=precision))(inputs)
     q, k, v, g, beta = (inputs[name].swapaxes(1, 2) for name in INPUTS[:5])
-    out, state = chunk_kda(q, k, v, g, beta, jnp.float32(scale), inputs.get("initial_state"))
+    out, state = chunk_kda(q, k, v, g, beta, jnp.float32(scale), inputs.get("initial_state"), precision)
     return {"out": out.swapaxes(1, 2), "final_state": state}
 
 
-def backward(arrays: Arrays, *, scale: float) -> Arrays:
-    results, pull_back = jax.vjp(functools.partial(forward, scale=scale), inputs_of(arrays))
+def backward(arrays: Arrays, **params: Any) -> Arrays:
+    results, pull_back = jax.vjp(functools.partial(forward, **params), inputs_of(arrays))
     (gradients,) = pull_back(
         {name: arrays.get(f"d_{name}", jnp.zeros_like(x)) for name, x in results.items()}
     )
     return {f"d_{name}": x for name, x in gradients.items()}
 
 
-def tangent(arrays: Arrays, *, scale: float) -> Arrays:
+def tangent(arrays: Arrays, **params: Any) -> Arrays:
     inputs = inputs_of(arrays)
     tangents = {name: arrays.get(f"tangent_{name}", jnp.zeros_like(x)) for name, x in inputs.items()}
-    return jax.jvp(functools.partial(forward, scale=scale), [inputs], [tangents])[1]
+    return jax.jvp(functools.partial(forward, **params), [inputs], [tangents])[1]
 
 
-def _advance(state: jax.Array, chunk: _Chunks) -> tuple[jax.Array, jax.Array]:
-    written = chunk.values - chunk.erasers @ state
-    out = chunk.queries @ state + chunk.scores @ written
-    return chunk.decay[..., None] * state + chunk.keys.mT @ written, out
+def _advance(state: jax.Array, chunk: _Chunks, precision: str) -> tuple[jax.Array, jax.Array]:
+    matmul = functools.partial(jnp.matmul, precision=precision)
+    written = chunk.values - matmul(chunk.erasers, state)
+    out = matmul(chunk.queries, state) + matmul(chunk.scores, written)
+    return chunk.decay[..., None] * state + matmul(chunk.keys.mT, written), out
 
 
-def _prepare(q: jax.Array, k: jax.Array, v: jax.Array, g: jax.Array, beta: jax.Array) -> _Chunks:
+def _prepare(
+    q: jax.Array, k: jax.Array, v: jax.Array, g: jax.Array, beta: jax.Array, precision: str
+) -> _Chunks:
     """From arrays [..., C, D]."""
-    scores, inverse = _scores_and_inverse(q, k, g, beta)
+    scores, inverse = _scores_and_inverse(q, k, g, beta, precision)
     so_far = np.tri(q.shape[-2], dtype=g.dtype)
     from_start, to_end = jnp.exp(_exact_matmul(so_far, g)), jnp.exp(_exact_matmul(1 - so_far, g))
     return _Chunks(
-        values=inverse @ (beta * v),
-        erasers=inverse @ (beta * k * from_start),
+        values=jnp.matmul(inverse, beta * v, precision=precision),
+        erasers=jnp.matmul(inverse, beta * k * from_start, precision=precision),
         queries=q * from_start,
         scores=scores,
         keys=k * to_end,
@@ -132,7 +138,7 @@ def _prepare(q: jax.Array, k: jax.Array, v: jax.Array, g: jax.Array, beta: jax.A
 
 
 def _scores_and_inverse(
-    q: jax.Array, k: jax.Array, g: jax.Array, beta: jax.Array
+    q: jax.Array, k: jax.Array, g: jax.Array, beta: jax.Array, precision: str
 ) -> tuple[jax.Array, jax.Array]:
     """P and (I + L)^-1, by joining diagonal blocks in pairs until one is left.
 
@@ -146,8 +152,8 @@ def _scores_and_inverse(
         (scores, inverse), (to_border, across) = carry, level
         decay = jnp.exp(_exact_matmul(to_border.astype(g.dtype), g))
         keys = k * decay
-        scores += jnp.where(across, (q * decay) @ keys.mT, 0)
-        coupling = jnp.where(across, beta * (keys @ keys.mT), 0)
+        scores += jnp.where(across, jnp.matmul(q * decay, keys.mT, precision=precision), 0)
+        coupling = jnp.where(across, beta * jnp.matmul(keys, keys.mT, precision=precision), 0)
         return (scores, inverse - _exact_matmul(_exact_matmul(inverse, coupling), inverse)), None
 
     identity = np.eye(q.shape[-2], dtype=q.dtype)

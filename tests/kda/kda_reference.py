@@ -11,6 +11,7 @@ from jax_flashattn import chunk_kda
 NAMES = ("out", "state", "dq", "dk", "dv", "dg", "dbeta", "dinitial_state")
 
 
+@jax.default_matmul_precision("highest")
 def recurrence(q, k, v, g, beta, state, ids):
     def step(state, token):
         q, k, v, g, beta, restart = token

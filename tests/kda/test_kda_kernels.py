@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from kda_reference import CASES, check, chunked_by, draw, with_gradients
+from kda_reference import CASES, check, chunked_by, draw, recurrence, with_gradients
 
 from jax_flashattn import chunk_kda
 
@@ -41,6 +41,16 @@ def test_tiny_gradients(kernels):
 def test_a_long_row_of_repeated_keys(kernels):
     for case in ("repeated keys", "reflections"):
         check(*wide(case, shape=(1, 1024, 1, 128)), 2e-2, kernels)
+
+
+def test_the_portable_path_on_a_gpu_holds_one_key_repeated_8192_times(kernels):
+    """In TF32 it would be 9% off."""
+    inputs, ids = wide("reflections", shape=(1, 8192, 1, 128))
+    inputs[3] *= 0
+    out, _ = jax.jit(chunked_by("xla"))(*inputs, ids)
+    with jax.enable_x64():
+        exact = np.asarray(jax.jit(recurrence)(*(x.astype(np.float64) for x in inputs), ids)[0])
+    assert np.linalg.norm(np.asarray(out, np.float64) - exact) < 3e-3 * np.linalg.norm(exact)
 
 
 def test_what_a_token_cannot_see_leaves_its_bits(kernels):

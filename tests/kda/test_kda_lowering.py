@@ -1,5 +1,6 @@
 """What `chunk_kda` compiles to for a GPU. None of this needs one."""
 
+import collections
 import functools
 import re
 
@@ -69,6 +70,34 @@ def test_an_obstacle_is_a_warning_or_an_error(lower_for_cuda, dims, built, reaso
         assert not handlers(lower_for_cuda(chunk_kda, *inputs(*dims), kernels=built))
     with pytest.raises(ValueError, match=reason):
         lower_for_cuda(functools.partial(chunk_kda, implementation="cutlass"), *inputs(*dims), kernels=built)
+
+
+def precisions(function, *arguments, platform):
+    """How many products have each precision."""
+    text = jax.jit(function).trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
+    products = [line for line in text.splitlines() if "dot_general" in line]
+    return collections.Counter(re.search(r"precision = \[(\w+)|$", line)[1] or "DEFAULT" for line in products)
+
+
+def test_the_portable_path_has_full_precision_by_default():
+    step = training_step(functools.partial(chunk_kda, implementation="xla"))
+    assert precisions(step, *inputs(), platform="cuda").keys() == {"HIGHEST"}
+
+
+@pytest.mark.parametrize(
+    ("inside", "outside", "expected"),
+    [("highest", "high", {"HIGHEST": 13}), ("high", "highest", {"HIGH": 8, "HIGHEST": 5})],
+)
+def test_the_precision_at_the_call_holds_at_lowering(inside, outside, expected):
+    """The five products that sum decays or make the inverse are never lowered."""
+
+    def call(*x):
+        with jax.default_matmul_precision(inside):
+            return chunk_kda(*x)
+
+    with jax.default_matmul_precision(outside):
+        assert precisions(call, *inputs(), platform="cpu") == expected
+        assert precisions(training_step(call), *inputs(), platform="cpu").keys() == expected.keys()
 
 
 def test_forward_mode_has_no_kernel(lower_for_cuda):

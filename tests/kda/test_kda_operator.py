@@ -11,14 +11,9 @@ from jax import P
 from kda_reference import CASES, check, chunked_by, draw, recurrence
 
 from jax_flashattn import chunk_kda
+from jax_flashattn._kda.api import segment_restarts
 
 chunked = chunked_by(None)
-
-
-@pytest.fixture(autouse=True)
-def highest_precision():
-    with jax.default_matmul_precision("highest"):
-        yield
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -98,6 +93,38 @@ def test_defaults_and_scale():
     np.testing.assert_allclose(out, 4 * expected, atol=1e-5)
 
 
+def test_ids_that_jax_holds_in_64_bits_stay_apart():
+    with jax.enable_x64():
+        ids = jnp.array([0, 0, 2**32, 2**32])
+        np.testing.assert_array_equal(segment_restarts(ids, 1, 4), [[False, False, True, False]])
+
+
+@pytest.mark.parametrize("how", ["eager", "jit", "grad"])
+def test_segments_pass_debug_infs(implementation, how):
+    check_under_debug_infs(implementation, how, np.float16)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["eager", "jit", "grad"])
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16], ids=["32", "16"])
+@pytest.mark.filterwarnings("ignore:.*slower portable path")
+def test_segments_pass_debug_infs_by_default(how, dtype):
+    check_under_debug_infs(None, how, dtype)
+
+
+def check_under_debug_infs(implementation, how, dtype):
+    """With q = k = beta = 1 and no decay, the state is v at once; with beta = 0 it is what came before."""
+    ones, g = np.ones((1, 2, 1, 1), dtype), np.zeros((1, 2, 1, 1), dtype)
+
+    def total(v):
+        beta = np.float32([[[1], [0]]])
+        return chunk_kda(ones, ones, v, g, beta, segment_ids=[0, 1], implementation=implementation)[0].sum()
+
+    with jax.debug_infs(True):
+        result = {"eager": total, "jit": jax.jit(total), "grad": jax.grad(total)}[how](ones)
+    assert np.ravel(result).tolist() == ([1, 0] if how == "grad" else [1])
+
+
 def test_the_gradient_keeps_one_state_for_each_chunk():
     inputs, ids = draw(shape=(1, 640, 1, 200), value_dim=300)
     kept = jax.eval_shape(lambda *inputs: jax.vjp(lambda *x: chunked(*x, ids), *inputs)[1], *inputs)
@@ -161,11 +188,15 @@ def test_a_gpu_warns_once_unless_the_portable_path_was_chosen(lower_for_cuda):
         ({"v": np.zeros((1, 2, 2, 4))}, ValueError, "v has shape"),
         ({"v": np.zeros((1, 3, 2, 4), np.float16)}, TypeError, "v has dtype float16; expected float32"),
         ({"g": np.zeros((1, 3, 2))}, ValueError, "g has shape"),
-        ({"beta": "one"}, TypeError, "beta is a str"),
+        ({"beta": "one"}, TypeError, "beta is 'one'; expected an array"),
         ({"beta": 1.0}, ValueError, r"beta has shape \(\)"),
         ({"scale": np.ones(2)}, ValueError, "scale has shape"),
+        ({"scale": np.nan}, ValueError, "scale is nan; expected a number that is finite"),
+        ({"scale": np.array(np.inf)}, ValueError, "scale is inf; expected a number that is finite"),
+        ({"segment_ids": np.int64([0, 0, 2**32])}, ValueError, "segment_ids ranges from 0 to 4294967296"),
+        ({"segment_ids": [0, 0, 2**32]}, ValueError, "segment_ids ranges from 0 to 4294967296"),
         ({"initial_state": np.zeros((1, 2, 24, 4))}, ValueError, r"\[B, H, K, V\] = \(1, 2, 4, 24\)"),
-        ({"segment_ids": np.zeros(3)}, TypeError, "segment_ids has dtype float32"),
+        ({"segment_ids": np.zeros(3)}, TypeError, r"segment_ids is float64\[3\]; expected integers"),
         ({"segment_ids": np.zeros(4, int)}, ValueError, "segment_ids has shape"),
         ({"output_final_state": "no"}, TypeError, "output_final_state is 'no'"),
     ],
