@@ -1,7 +1,7 @@
 """CUTLASS flash attention and grouped GEMM for JAX."""
 
 from ._attention.api import dot_product_attention
-from ._attention.flax import flax_attention
+from ._attention.flax import flax_attention, make_flax_attention
 from ._attention.ring import from_zigzag, ring_attention, to_zigzag
 from ._grouped import grouped_matmul
 from ._kda.api import chunk_kda
@@ -12,6 +12,7 @@ __all__ = [
     "flax_attention",
     "from_zigzag",
     "grouped_matmul",
+    "make_flax_attention",
     "ring_attention",
     "to_zigzag",
 ]

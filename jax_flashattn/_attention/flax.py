@@ -1,7 +1,8 @@
-"""Attention as Flax's modules call it, and what our NNX and Linen modules share. Imports no Flax."""
+"""Attention as an `attention_fn` of Flax's modules. Imports no Flax."""
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -13,8 +14,21 @@ from jax.typing import DTypeLike
 from .api import AttentionImplementation, dot_product_attention
 from .ring import ring_attention
 
-# (queries or keys [..., T, heads, dim], their positions [T]) -> the same shape
-QKTransform = Callable[[jax.Array, jax.Array], jax.Array]
+# Flax's modules pass these whether or not their user set them.
+_FLAX_KEYWORDS = (
+    "attn_weights_value_einsum",
+    "broadcast_dropout",
+    "deterministic",
+    "dropout_rate",
+    "dropout_rng",
+    "dtype",
+    "force_fp32_for_softmax",
+    "is_causal",
+    "mask",
+    "module",
+    "precision",
+    "qk_attn_weights_einsum",
+)
 
 
 # Linen passes only the names that it finds in this signature, so every one of them must be spelled out.
@@ -44,12 +58,16 @@ def flax_attention(
 ) -> jax.Array:
     """An `attention_fn` for `flax.nnx.MultiHeadAttention` and `flax.linen.MultiHeadDotProductAttention`.
 
-    It takes the arguments of Flax's own `dot_product_attention`. Bind `implementation`, or any other option
-    of `jax_flashattn.dot_product_attention`, with `functools.partial`. With `axis_name`, it calls
-    `ring_attention` instead, and takes that function's options.
+    It takes the arguments of Flax's own `dot_product_attention`, and any other option of
+    `jax_flashattn.dot_product_attention`. With `axis_name`, it calls `ring_attention` instead, and takes that
+    function's options. Bind options with `make_flax_attention`: Flax's keywords override those of a
+    `functools.partial`, so that under NNX a partial with `is_causal=True` is not causal.
 
     The mask may have any dtype, and is visible where it is not 0. The softmax is always in float32 or wider.
     The attention weights never exist, so sowing them (`module`) and the einsum hooks raise.
+
+    One query with a float mask over several keys, and no `query_offset`, is a step of Flax's decoding. Flax
+    does not say at which position, so `is_causal` is left to that mask, and a window or ALiBi raises.
     """
     if module is not None:
         raise ValueError(
@@ -64,6 +82,14 @@ def flax_attention(
     for name, hook in hooks.items():
         if hook is not None:
             raise ValueError(f"{name} is {hook!r}; expected None, since flash attention fuses both products")
+    if options.pop("input_positions", None) is not None:
+        raise ValueError(
+            "input_positions is given; expected None, since flax_attention applies no rotary positions. "
+            "Use jax_flashattn.nnx.MultiHeadAttention, which hands them to its qk_transform."
+        )
+    if _is_decoding_step(query, key, mask) and options.get("query_offset") is None:
+        _refuse_options_that_need_a_position(options)
+        is_causal = False  # The mask already ends at the query.
 
     if promote_dtype is not None:
         query, key, value = promote_dtype((query, key, value), dtype=dtype)
@@ -82,7 +108,7 @@ def flax_attention(
             key,
             value,
             bias,
-            None if mask is None else jnp.asarray(mask).astype(jnp.bool_),
+            boolean_mask(mask),
             is_causal=is_causal,
             implementation=implementation,
             dropout_rate=dropout_rate,
@@ -90,6 +116,94 @@ def flax_attention(
             broadcast_dropout=broadcast_dropout,
             **options,
         )
+
+
+def make_flax_attention(**options: Any) -> Callable[..., jax.Array]:
+    """An `attention_fn` whose options Flax's own keywords cannot override, for Flax's modules and ours.
+
+    Args:
+        **options: Those of `flax_attention`. A `mask` applies together with the one that the module passes.
+    """
+    known = {
+        name
+        for function in (flax_attention, dot_product_attention, ring_attention)
+        for name in inspect.signature(function).parameters
+    } - {"query", "key", "value", "options", "return_residual"}
+    if unknown := options.keys() - known:
+        raise TypeError(
+            f"make_flax_attention got {', '.join(sorted(unknown))}; expected options among "
+            f"{', '.join(sorted(known))}"
+        )
+    return FixedAttention(flax_attention, **options)
+
+
+class FixedAttention(functools.partial):
+    """A partial whose keywords win over the call's. Being one, it has the signature that Linen looks for."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> jax.Array:
+        passed = inspect.signature(self.func).bind(*args, **kwargs).arguments
+        passed |= passed.pop("options", {})
+        return self.func(**merge_options(self.keywords, passed))
+
+
+def merge_options(bound: dict[str, Any], passed: dict[str, Any]) -> dict[str, Any]:
+    """The options of a call: those `bound` win over Flax's keywords, and both masks apply."""
+    bound, passed = given(**bound), given(**passed)
+    if twice := (bound.keys() & passed.keys()).difference(_FLAX_KEYWORDS):
+        raise ValueError(
+            f"{', '.join(sorted(twice))} is given; expected None, since make_flax_attention has fixed it"
+        )
+    # A module without dropout always says that it is deterministic, even in training.
+    if bound.get("dropout_rate") and passed.get("dropout_rate") == 0 and "deterministic" not in bound:
+        raise ValueError(
+            f"dropout_rate is {bound['dropout_rate']} in attention_fn and 0 in the module; expected it in "
+            "the module, which draws the keys and knows when to drop"
+        )
+    if "mask" in bound:
+        bound["mask"] = _both_masks(boolean_mask(bound["mask"]), passed.get("mask"))
+    return passed | bound
+
+
+def given(**options: Any) -> dict[str, Any]:
+    """The options that are not None."""
+    return {name: x for name, x in options.items() if x is not None}
+
+
+def boolean_mask(mask: jax.Array | None) -> jax.Array | None:
+    return None if mask is None else jnp.asarray(mask).astype(jnp.bool_)
+
+
+def _both_masks(bound: Any, passed: jax.Array | None) -> jax.Array:
+    """In the dtype of the mask that is `passed`, which `_is_decoding_step` reads."""
+    if passed is None:
+        return bound
+    passed = jnp.asarray(passed)
+    try:
+        bound, passed = jnp.broadcast_arrays(bound, passed)
+    except ValueError:
+        raise ValueError(
+            f"mask has shape {passed.shape}; expected one that broadcasts with that of the mask in "
+            f"attention_fn, {bound.shape}"
+        ) from None
+    return lax.select(bound, passed, jnp.zeros_like(passed))
+
+
+def _is_decoding_step(query: jax.Array, key: jax.Array, mask: jax.Array | None) -> bool:
+    """Flax passes one query, the whole cache, and a float mask [..., 1, S] of the part that is filled."""
+    if mask is None or not jnp.issubdtype(jnp.asarray(mask).dtype, jnp.floating):
+        return False
+    return jnp.shape(query)[-3:-2] == (1,) and jnp.shape(key)[-3:-2] != (1,)
+
+
+def _refuse_options_that_need_a_position(options: dict[str, Any]) -> None:
+    for name in ("local_window_size", "alibi_slopes"):
+        if options.get(name) is not None:
+            raise ValueError(
+                f"{name} is given for one query under a float mask, as when Flax's own module decodes; "
+                "expected query_offset too, since Flax does not pass the query's position. To decode, use "
+                "the module in jax_flashattn.nnx or jax_flashattn.linen, which has the same parameters and "
+                "cache."
+            )
 
 
 def _matmul_precision(precision: Any) -> contextlib.AbstractContextManager[Any]:
@@ -106,78 +220,3 @@ def _matmul_precision(precision: Any) -> contextlib.AbstractContextManager[Any]:
             f"precision is {precision!r}; expected a lax.Precision, a DotAlgorithmPreset or a name"
         )
     return jax.default_matmul_precision(precision)
-
-
-def resolve_attention_fn(
-    attention_fn: Callable[..., Any], stock: Callable[..., Any], implementation: AttentionImplementation
-) -> Callable[..., jax.Array]:
-    """The function that one of our modules calls. Only ours takes lengths, offsets and segments."""
-    if attention_fn is stock:
-        attention_fn = flax_attention
-    if getattr(attention_fn, "func", attention_fn) is not flax_attention:
-        raise ValueError(
-            f"attention_fn is {attention_fn!r}; expected jax_flashattn.flax_attention or a functools.partial "
-            "of it. Flax's own module takes any other."
-        )
-    return (
-        attention_fn
-        if implementation is None
-        else functools.partial(attention_fn, implementation=implementation)
-    )
-
-
-def default_inputs(inputs_q: jax.Array, inputs_k: Any, inputs_v: Any) -> tuple[jax.Array, jax.Array]:
-    """Keys default to the queries' inputs, and values to the keys'."""
-    if inputs_k is None and inputs_v is not None:
-        raise ValueError("inputs_k is None; expected an array, since inputs_v is given")
-    inputs_k = inputs_q if inputs_k is None else inputs_k
-    return inputs_k, inputs_k if inputs_v is None else inputs_v
-
-
-def transform_query_key(
-    transform: QKTransform | None, query: jax.Array, key: jax.Array, start: Any, positions: jax.Array | None
-) -> tuple[jax.Array, jax.Array]:
-    """Applies `transform` at `positions`, which default to counting from `start`."""
-    if transform is None:
-        if positions is not None:
-            raise ValueError("qk_transform is None; expected a function, since only it reads input_positions")
-        return query, key
-    query, key = (
-        transform(x, start + jnp.arange(x.shape[-3], dtype=jnp.int32) if positions is None else positions)
-        for x in (query, key)
-    )
-    return query, key
-
-
-def append_to_cache(name: str, cache: jax.Array, new: jax.Array, index: jax.Array) -> jax.Array:
-    """Writes new [..., T, heads, dim] at `index`. A full cache takes NaN, so that the loss shows."""
-    if (
-        new.shape[:-3] + new.shape[-2:] != cache.shape[:-3] + cache.shape[-2:]
-        or new.shape[-3] > cache.shape[-3]
-    ):
-        raise ValueError(
-            f"the new {name} has shape {new.shape}; expected the cache's, {cache.shape}, or a shorter length"
-        )
-    new = jnp.where(index + new.shape[-3] > cache.shape[-3], jnp.nan, new.astype(cache.dtype))
-    return lax.dynamic_update_slice_in_dim(cache, new, index, cache.ndim - 3)
-
-
-def check_ring_positions(
-    attention_fn: Any, options: dict[str, Any], transform: QKTransform | None, positions: jax.Array | None
-) -> None:
-    in_ring = (getattr(attention_fn, "keywords", {}) | options).get("axis_name") is not None
-    if in_ring and transform is not None and positions is None:
-        raise ValueError("input_positions is None; expected this shard's positions, since axis_name is given")
-
-
-def decode_options(index: jax.Array, tokens: int, options: dict[str, Any]) -> dict[str, Any]:
-    """`options`, for `tokens` new ones at `index` that see the cache up to themselves, with no dense mask."""
-    for name in ("query_offset", "key_value_seq_lengths"):
-        if options.get(name) is not None:
-            raise ValueError(f"{name} is given; expected None, since decoding takes it from the cache index")
-    return {**options, "is_causal": True, "query_offset": index, "key_value_seq_lengths": index + tokens}
-
-
-def given(**options: Any) -> dict[str, Any]:
-    """The options that are not None, so that the others leave those bound into `attention_fn` alone."""
-    return {name: x for name, x in options.items() if x is not None}

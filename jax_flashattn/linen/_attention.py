@@ -7,15 +7,17 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from .._attention import flax as shared
+from .._attention import flax_modules as shared
 from .._attention.api import AttentionImplementation, Window
+from .._attention.flax import given
 
 
 class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
     """A drop-in for `flax.linen.MultiHeadDotProductAttention`, with its attributes, parameters and cache.
 
     As in Flax it computes in float32 by default; the kernels need `dtype=jnp.bfloat16` or `jnp.float16`.
-    `attention_fn` may only be a `functools.partial` of `flax_attention`.
+    `attention_fn` may only be `flax_attention`, perhaps with options bound by `make_flax_attention` or
+    `functools.partial`.
 
     Attributes:
         is_causal: The default for calls.
@@ -48,8 +50,8 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
     ) -> jax.Array:
         """Attends from `inputs_q` [..., T, features]. Arguments not listed are those of Flax's module.
 
-        With `decode`, the T tokens are appended to the cache and attend causally to its filled part. Unlike
-        in Flax, T may be above 1.
+        With `decode`, the T tokens are appended to the cache and attend to its filled part: causally, unless
+        `is_causal` is False. Unlike in Flax, T may be above 1.
 
         Args:
             is_causal: As for `dot_product_attention`.
@@ -60,19 +62,19 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
             input_positions: The positions for `qk_transform`. By default int32[T], from the cache index or 0.
             **options: Any other option of `dot_product_attention`, such as `bias` or `sinks`.
         """
-        attention_fn = shared.resolve_attention_fn(
-            self.attention_fn, nn.dot_product_attention, self.implementation
-        )
         if inputs_kv is not None:
             if inputs_k is not None or inputs_v is not None:
                 raise ValueError("inputs_kv is given; expected None, since inputs_k or inputs_v is given too")
             inputs_k = inputs_kv
         query, key, value = self._project(inputs_q, *shared.default_inputs(inputs_q, inputs_k, inputs_v))
 
-        options |= shared.given(is_causal=self.is_causal, local_window_size=self.local_window_size)
-        options |= shared.given(
-            is_causal=is_causal, local_window_size=local_window_size, segment_ids=segment_ids
+        defaults = given(
+            is_causal=self.is_causal,
+            local_window_size=self.local_window_size,
+            implementation=self.implementation,
         )
+        options |= given(is_causal=is_causal, local_window_size=local_window_size, segment_ids=segment_ids)
+        options = shared.with_bound_options(self.attention_fn, nn.dot_product_attention, defaults | options)
         # As in Flax, the call that finds no cache makes one of its own length, and leaves it empty.
         decode = self.decode and self.has_variable("cache", "cached_key")
         if self.decode:
@@ -80,7 +82,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
             cached_value = self.variable("cache", "cached_value", jnp.zeros, value.shape, value.dtype)
             cache_index = self.variable("cache", "cache_index", jnp.zeros, (), jnp.int32)
         index = cache_index.value if decode else 0
-        shared.check_ring_positions(self.attention_fn, options, qk_transform, input_positions)
+        shared.check_ring_positions(options, qk_transform, input_positions)
         query, key = shared.transform_query_key(qk_transform, query, key, index, input_positions)
         if decode:
             options = shared.decode_options(cache_index.value, key.shape[-3], options)
@@ -95,10 +97,11 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         )
         if not deterministic and dropout_rng is None:
             dropout_rng = self.make_rng("dropout")
-        out = attention_fn(
+        out = shared.attend(
             query,
             key,
             value,
+            options,
             mask=mask,
             dropout_rng=dropout_rng,
             dropout_rate=self.dropout_rate,
@@ -109,7 +112,6 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
             module=self if sow_weights else None,
             qk_attn_weights_einsum=self.qk_attn_weights_einsum_cls,
             attn_weights_value_einsum=self.attn_weights_value_einsum_cls,
-            **options,
         )
         return self._dense(
             features=self.out_features or inputs_q.shape[-1],

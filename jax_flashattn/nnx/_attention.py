@@ -9,8 +9,9 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from .. import _ffi
-from .._attention import flax as shared
+from .._attention import flax_modules as shared
 from .._attention.api import IMPLEMENTATIONS, AttentionImplementation, Window
+from .._attention.flax import given
 
 
 class MultiHeadAttention(nnx.MultiHeadAttention):
@@ -23,7 +24,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         is_causal: The default for calls.
         local_window_size: The default for calls.
         implementation: As for `dot_product_attention`.
-        **kwargs: As for Flax's module. `attention_fn` may only be a `functools.partial` of `flax_attention`.
+        **kwargs: As for Flax's module. `attention_fn` may only be `flax_attention`, perhaps with options
+            bound by `make_flax_attention` or `functools.partial`.
     """
 
     def __init__(
@@ -39,7 +41,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         self.is_causal = is_causal
         self.local_window_size = local_window_size
         self.implementation = implementation
-        self._resolve_attention_fn()
+        self._with_defaults({})  # Refuses a foreign attention_fn at once.
 
     def __call__(  # type: ignore[override]
         self,
@@ -64,8 +66,9 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         """Attends from `inputs_q` [..., T, features]. Arguments not listed are those of Flax's module.
 
         Args:
-            decode: Append the T tokens to the cache, and attend causally to its filled part. Unlike in Flax,
-                T may be above 1, and leaving `decode` unset both here and in the constructor means False.
+            decode: Append the T tokens to the cache, and attend to its filled part: causally, unless
+                `is_causal` is False. Unlike in Flax, T may be above 1, and leaving `decode` unset both here
+                and in the constructor means False.
             is_causal: As for `dot_product_attention`.
             local_window_size: Likewise.
             segment_ids: Likewise.
@@ -83,13 +86,11 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         if self.query_ln is not None and self.key_ln is not None:
             query, key = self.query_ln(query), self.key_ln(key)
 
-        options |= shared.given(is_causal=self.is_causal, local_window_size=self.local_window_size)
-        options |= shared.given(
-            is_causal=is_causal, local_window_size=local_window_size, segment_ids=segment_ids
-        )
+        options |= given(is_causal=is_causal, local_window_size=local_window_size, segment_ids=segment_ids)
+        options = self._with_defaults(options)
         decode = self.decode if decode is None else decode
         index = self._cache()[2][...] if decode else 0
-        shared.check_ring_positions(self.attention_fn, options, qk_transform, input_positions)
+        shared.check_ring_positions(options, qk_transform, input_positions)
         query, key = shared.transform_query_key(qk_transform, query, key, index, input_positions)
         tokens = key.shape[-3]
         if decode:
@@ -99,10 +100,11 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             value = shared.append_to_cache("value", cached_value[...], value, cache_index[...])
 
         dropout_rng = self._dropout_rng(deterministic, rngs)
-        out = self._resolve_attention_fn()(
+        out = shared.attend(
             query,
             key,
             value,
+            options,
             mask=mask,
             dropout_rng=dropout_rng,
             dropout_rate=self.dropout_rate,
@@ -111,7 +113,6 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             dtype=self.dtype,
             precision=self.precision,
             module=self if sow_weights else None,
-            **options,
         )
         if decode:  # only now, so that a refused call leaves the cache as it was
             cached_key[...], cached_value[...], cache_index[...] = key, value, index + tokens
@@ -123,8 +124,13 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             dtype = jnp.float32 if self.dtype is None else self.dtype
         super().init_cache(input_shape, dtype)
 
-    def _resolve_attention_fn(self) -> Any:
-        return shared.resolve_attention_fn(self.attention_fn, nnx.dot_product_attention, self.implementation)
+    def _with_defaults(self, options: dict[str, Any]) -> dict[str, Any]:
+        defaults = given(
+            is_causal=self.is_causal,
+            local_window_size=self.local_window_size,
+            implementation=self.implementation,
+        )
+        return shared.with_bound_options(self.attention_fn, nnx.dot_product_attention, defaults | options)
 
     def _cache(self) -> tuple[nnx.Cache, nnx.Cache, nnx.Cache]:
         if self.cached_key is None or self.cached_value is None or self.cache_index is None:
