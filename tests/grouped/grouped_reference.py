@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from element_bounds import Expected, assert_within_bounds, rounding
 
 import jax_flashattn as jfa
 
@@ -41,8 +42,62 @@ def row_ranges(group_sizes, rows, count, offset=0):
     return [slice(*edges[g : g + 2]) if g in listed else slice(0, 0) for g in range(offset, offset + count)]
 
 
+def sum_error(terms):
+    """A float32 sum's error over the sum of its terms' sizes. It grows, since tensor cores truncate."""
+    return 2.0**-19 + 2.0**-24 * terms**0.5
+
+
+def largest_change(function, z, error, activation):
+    """How far an error in the pre-activation `z` can move `function(z)`."""
+    # SwiGLU's halves may err in opposite directions. ReLU's slope jumps on one side only.
+    other = np.repeat([1, -1], z.shape[1] // 2) if activation == "swiglu" else -1
+    exact = function(z)
+    return np.maximum(*(np.abs(function(z + sign * error) - exact) for sign in (1, other)))
+
+
+def activation_errors(activation, z, z_error, cotangent, dz, dtype):
+    """Bounds for the output and for `dz`, before the output is rounded."""
+    if activation is None:
+        return z_error, np.zeros(z.shape)
+    # A gate, between 0 and 1, is off by up to 1e-5 with Hopper's tanh. Its slope cancels in float32.
+    gate, value = np.split(np.abs(z), 2, axis=1) if activation == "swiglu" else (np.abs(z), 1)
+    gate_error = 0 if activation == "relu" else 1e-5
+    out_error = largest_change(lambda z: activate(activation, z), z, z_error, activation)
+    slope_error = 2 * gate_error * np.abs(cotangent) * (1 + gate) * (1 + value)
+    # The backward pass reads z in 16 bits, and rounds dz to them.
+    kept_error = z_error + rounding(z, dtype)
+    dz_error = largest_change(lambda z: pull_back(activation, z, cotangent), z, kept_error, activation)
+    dz_error += rounding(dz, dtype) + np.tile(slope_error, z.shape[1] // gate.shape[1] if z.size else 1)
+    return out_error + gate_error * gate * value, dz_error
+
+
+def product_error(a, a_error, b):
+    """A bound for a @ b in float32. The errors in `a` are independent, so they add as squares."""
+    return 4 * np.sqrt(a_error**2 @ b**2) + sum_error(len(b)) * np.abs(a) @ np.abs(b)
+
+
 def reference(operands, cotangent, activation=None, transpose_rhs=False):
     """Returns the output and each gradient by name, and for `alpha` and `beta` the size of their terms."""
+    values, _, term_sizes = _values_and_errors(operands, cotangent, activation, transpose_rhs)
+    return values, term_sizes
+
+
+def expect(operands, cotangent, options):
+    """The same as `Expected`, with a bound for each element."""
+    values, errors, _ = _values_and_errors(
+        operands, cotangent, options.get("activation"), options.get("transpose_rhs")
+    )
+    dtypes = {name: operands[name].dtype for name in values if name != "out"}
+    dtypes["out"] = options.get("preferred_element_type", operands["lhs"].dtype)
+
+    def bound(name):  # What no group touches must be exactly 0.
+        x, error = values[name], errors[name]
+        return np.where((x == 0) & (error == 0), 0, error + rounding(np.abs(x) + error, dtypes[name]))
+
+    return {name: Expected(x, bound(name)) for name, x in values.items()}
+
+
+def _values_and_errors(operands, cotangent, activation, transpose_rhs):
     x = {name: np.asarray(operands[name], np.float64) for name in DIFFERENTIABLE if name in operands}
     lhs, rhs = x["lhs"], x["rhs"].swapaxes(1, 2) if transpose_rhs else x["rhs"]
     count, _, columns = rhs.shape
@@ -50,7 +105,7 @@ def reference(operands, cotangent, activation=None, transpose_rhs=False):
     bias = np.broadcast_to(x.get("bias", 0.0), (count, columns))
     c = x.get("c", np.zeros((len(lhs), columns)))
     full = {"lhs": lhs, "rhs": rhs, "bias": bias, "c": c, "alpha": alpha, "beta": beta, "out": cotangent}
-    result = {name: np.zeros(value.shape) for name, value in full.items()}
+    result, error = ({name: np.zeros(value.shape) for name, value in full.items()} for _ in range(2))
     term_sizes = {"alpha": 0, "beta": 0}
 
     offset = int(operands.get("group_offset", 0))
@@ -58,21 +113,39 @@ def reference(operands, cotangent, activation=None, transpose_rhs=False):
         if rows.start == rows.stop:
             continue
         product = lhs[rows] @ rhs[g]
-        z = alpha[g] * product + (beta[g] * c[rows] if beta[g] else 0) + bias[g]
-        dz = pull_back(activation, z, cotangent[rows].astype(np.float64))
+        added, d_out = beta[g] * c[rows] if beta[g] else 0, cotangent[rows].astype(np.float64)
+        z = alpha[g] * product + added + bias[g]
+        dz = pull_back(activation, z, d_out)
         result["out"][rows] = activate(activation, z)
         result["lhs"][rows] = alpha[g] * dz @ rhs[g].T
         result["rhs"][g] = alpha[g] * lhs[rows].T @ dz
         result["bias"][g] = dz.sum(0)
         result["c"][rows] = beta[g] * dz
-        for name, terms in (("alpha", dz * product), ("beta", dz * c[rows])):
+
+        sizes = np.abs(lhs[rows]) @ np.abs(rhs[g])
+        z_error = sum_error(lhs.shape[1]) * (np.abs(alpha[g]) * sizes + np.abs(added) + np.abs(bias[g]))
+        error["out"][rows], dz_error = activation_errors(
+            activation, z, z_error, d_out, dz, operands["lhs"].dtype
+        )
+        error["lhs"][rows] = np.abs(alpha[g]) * product_error(dz, dz_error, rhs[g].T)
+        error["rhs"][g] = np.abs(alpha[g]) * product_error(dz.T, dz_error.T, lhs[rows]).T
+        error["bias"][g] = product_error(dz.T, dz_error.T, np.ones(len(dz)))
+        error["c"][rows] = np.abs(beta[g]) * (dz_error + sum_error(1) * np.abs(dz))
+        for name, factor, size in (("alpha", product, sizes), ("beta", c[rows], np.abs(c[rows]))):
+            terms = dz * factor
             result[name][g] = terms.sum()
+            error[name][g] = 4 * np.linalg.norm(dz_error * factor) + sum_error(1) * np.vdot(np.abs(dz), size)
             term_sizes[name] = np.hypot(term_sizes[name], np.sqrt(np.nansum(terms**2)))
 
-    if transpose_rhs:
-        result["rhs"] = result["rhs"].swapaxes(1, 2)
-    gradients = {name: result[name].sum(0) if x[name].ndim < full[name].ndim else result[name] for name in x}
-    return {"out": result["out"], **gradients}, term_sizes
+    def like_operands(arrays):
+        if transpose_rhs:
+            arrays["rhs"] = arrays["rhs"].swapaxes(1, 2)
+        gradients = {
+            name: arrays[name].sum(0) if x[name].ndim < full[name].ndim else arrays[name] for name in x
+        }
+        return {"out": arrays["out"], **gradients}
+
+    return like_operands(result), like_operands(error), term_sizes
 
 
 def random_case(sizes, k, n, *, rows=None, groups=None, dtype="bfloat16", extras="", seed=0, **options):
@@ -134,6 +207,7 @@ def assert_matches(actual, operands, cotangent, options):
     for name, gradient in expected.items():
         assert actual[name].dtype == operands[name].dtype
         assert_close(actual[name], gradient, operands["lhs"].dtype, name, term_sizes.get(name, 0))
+    assert_within_bounds(actual, expect(operands, cotangent, options))
 
 
 def check(implementation, operands, cotangent, options):

@@ -5,10 +5,13 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+from element_bounds import assert_within_bounds
+from kda_bounds import FLOAT32, KERNELS, reference
 
 from jax_flashattn import chunk_kda
 
-NAMES = ("out", "state", "dq", "dk", "dv", "dg", "dbeta", "dinitial_state")
+INPUTS = ("q", "k", "v", "g", "beta", "initial_state")
+RESULTS = ("out", "state")
 
 
 @jax.default_matmul_precision("highest")
@@ -57,23 +60,39 @@ def draw(case="random", dtype=np.float32, shape=(2, 150, 2, 16), value_dim=24, s
     elif case == "cliffs":  # Gentle decays after these must lose no accuracy.
         g = np.where(rng.random(shape) < 0.05, rng.choice([-30, -1e4, -1e30, -np.inf], shape), g)
     elif case == "segments":  # Inside a chunk, at its border, one token long, and with an id that returns.
-        ids[0, 10:64], ids[0, 100:101], ids[1, -1:] = 5, -1, 3
+        ids[0, 10:64], ids[0, 100:101], ids[-1, -1:] = 5, -1, 3
     k = k / np.linalg.norm(k, axis=-1, keepdims=True)
     state = rng.normal(size=(batch, heads, key_dim, value_dim))
     return [x.astype(dtype) for x in (q, k, v)] + [x.astype(np.float32) for x in (g, beta, state)], ids
 
 
-def check(inputs, ids, tolerance, implementation=None, cotangent_scale=1.0):
-    """The largest error of each result, against its largest entry."""
+def draw_cotangents(inputs, scale=1.0):
     rng = np.random.default_rng(1)
-    cotangents = [rng.normal(0, cotangent_scale, inputs[i].shape).astype(inputs[i].dtype) for i in (2, 5)]
+    return [rng.normal(0, scale, inputs[i].shape).astype(inputs[i].dtype) for i in (2, 5)]
+
+
+def margins_of(implementation, dtype):
+    on_kernels = implementation != "xla" and dtype != np.float32 and jax.default_backend() != "cpu"
+    return KERNELS if on_kernels else FLOAT32
+
+
+def expect(inputs, ids, cotangents, margins):
+    """`Expected` results and gradients by name, for the arguments of `with_gradients`."""
+    arguments = dict(zip(INPUTS, inputs, strict=True), segment_ids=ids)
+    return reference(arguments, dict(zip(RESULTS, cotangents, strict=True)), margins)
+
+
+def assert_matches(results, inputs, ids, cotangents, implementation):
+    """Holds each element of what `with_gradients` returned to its own bound."""
+    assert [x.dtype for x in results] == [x.dtype for x in (*cotangents, *inputs)]
+    expected = expect(inputs, ids, cotangents, margins_of(implementation, inputs[0].dtype))
+    assert_within_bounds(dict(zip(RESULTS + INPUTS, results, strict=True)), expected)
+
+
+def check(inputs, ids, implementation=None, cotangent_scale=1.0):
+    cotangents = draw_cotangents(inputs, cotangent_scale)
     results = with_gradients(chunked_by(implementation), inputs, ids, cotangents)
-    with jax.enable_x64():
-        expected = with_gradients(recurrence, [x.astype(np.float64) for x in inputs], ids, cotangents)
-    assert (results[0].dtype, results[1].dtype) == (inputs[0].dtype, np.float32)
-    for name, result, exact in zip(NAMES, results, map(np.asarray, expected), strict=True):
-        bound = tolerance * np.abs(exact).max()
-        np.testing.assert_allclose(np.asarray(result, np.float64), exact, rtol=0, atol=bound, err_msg=name)
+    assert_matches(results, inputs, ids, cotangents, implementation)
 
 
 CASES = ["random", "repeated keys", "reflections", "steep", "constant -30", "cliffs", "segments"]

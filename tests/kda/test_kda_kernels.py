@@ -22,25 +22,25 @@ def splice(first, second, cut):
     return [np.concatenate([a[:, :cut], b[:, cut:]], 1) for a, b in zip(first[:5], second, strict=False)]
 
 
-@pytest.mark.parametrize(("make", "tolerance"), [(wide, 2e-2), (narrow, 1e-2)], ids=["bfloat16", "float16"])
-def test_results_and_gradients(kernels, make, tolerance):
+@pytest.mark.parametrize("make", [wide, narrow], ids=["bfloat16", "float16"])
+def test_results_and_gradients(kernels, make):
     for case in CASES:
-        check(*make(case), tolerance, kernels)
+        check(*make(case), kernels)
 
 
 def test_nothing_inside_is_held_to_the_range_of_float16(kernels):
     """The state and what is written to it pass 1e5."""
     (q, k, v, g, beta, state), ids = narrow()
-    check([q / 1000, k / 100, v * 1000, g, beta * 1e4, state * 1e5], ids, 1e-2, kernels, cotangent_scale=1e-4)
+    check([q / 1000, k / 100, v * 1000, g, beta * 1e4, state * 1e5], ids, kernels, cotangent_scale=1e-4)
 
 
 def test_tiny_gradients(kernels):
-    check(*wide(), 2e-2, kernels, cotangent_scale=1e-20)
+    check(*wide(), kernels, cotangent_scale=1e-20)
 
 
 def test_a_long_row_of_repeated_keys(kernels):
     for case in ("repeated keys", "reflections"):
-        check(*wide(case, shape=(1, 1024, 1, 128)), 2e-2, kernels)
+        check(*wide(case, shape=(1, 1024, 1, 128)), kernels)
 
 
 def test_the_portable_path_on_a_gpu_holds_one_key_repeated_8192_times(kernels):

@@ -8,7 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import P
-from kda_reference import CASES, check, chunked_by, draw, recurrence
+from kda_reference import (
+    CASES,
+    assert_matches,
+    check,
+    chunked_by,
+    draw,
+    draw_cotangents,
+    recurrence,
+    with_gradients,
+)
 
 from jax_flashattn import chunk_kda
 from jax_flashattn._kda.api import segment_restarts
@@ -17,18 +26,14 @@ chunked = chunked_by(None)
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize(
-    ("dtype", "tolerance"),
-    [(np.float32, 1e-4), (jnp.bfloat16, 2e-2)],
-    ids=["float32", "bfloat16"],
-)
-def test_results_and_gradients(case, dtype, tolerance):
-    check(*draw(case, dtype), tolerance, "xla")
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16], ids=["float32", "bfloat16"])
+def test_results_and_gradients(case, dtype):
+    check(*draw(case, dtype), "xla")
 
 
 def test_16_bits_without_a_gpu():
     """These go through the primitives."""
-    check(*draw("segments", jnp.bfloat16), 2e-2)
+    check(*draw("segments", jnp.bfloat16))
 
 
 @pytest.mark.slow
@@ -51,13 +56,13 @@ def test_forward_mode_and_second_derivatives():
 @pytest.mark.slow
 @pytest.mark.parametrize("length", [1, 3, 64, 65])
 def test_any_length(length):
-    check(*draw(shape=(1, length, 1, 5), value_dim=3), 1e-4)
+    check(*draw(shape=(1, length, 1, 5), value_dim=3))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", ["random", "repeated keys", "steep"])
 def test_long_rows_and_wide_heads(case):
-    check(*draw(case, shape=(1, 1024, 1, 128), value_dim=128), 1e-4)
+    check(*draw(case, shape=(1, 1024, 1, 128), value_dim=128))
 
 
 def test_no_tokens_leave_the_state_alone():
@@ -134,33 +139,35 @@ def test_the_gradient_keeps_one_state_for_each_chunk():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["vmap", "shard_map", "Auto", "Explicit"])
-@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-4), (np.float16, 2e-2)], ids=["32", "16"])
-def test_rows_and_heads_can_be_split(how, dtype, tolerance):
+@pytest.mark.parametrize("dtype", [np.float32, np.float16], ids=["32", "16"])
+def test_rows_and_heads_can_be_split(how, dtype):
+    check_split(how, dtype, None)
+
+
+def test_the_kernels_under_vmap(kernels):
+    check_split("vmap", np.float16, kernels)
+
+
+def check_split(how, dtype, implementation):
     if how != "vmap" and jax.device_count() < 4:
         pytest.skip("needs 4 devices")
     inputs, ids = draw("segments", dtype, shape=(2, 70, 2, 4))
-    specs = [P("rows", None, "heads")] * 5 + [P("rows", "heads"), P("rows")]
+    cotangents, whole = draw_cotangents(inputs), chunked_by(implementation)
 
-    def run(function, *arguments):
-        def loss(*arguments):
-            return sum((x.astype(np.float32) ** 2).sum() for x in function(*arguments))
-
-        return jax.jit(jax.grad(loss, range(6)))(*arguments)
+    def one_row(*row):
+        return tuple(x[0] for x in whole(*(x[None] for x in row)))
 
     if how == "vmap":
-        results = run(jax.vmap(lambda *row: chunked(*(x[None] for x in row))), *inputs, ids)
+        results = with_gradients(jax.vmap(one_row), inputs, ids, cotangents)
     else:
+        specs = [P("rows", None, "heads")] * 5 + [P("rows", "heads")], P("rows")
+        out_specs = specs[0][4:]
         kind = jax.sharding.AxisType.Auto if how == "Auto" else jax.sharding.AxisType.Explicit
         with jax.set_mesh(jax.make_mesh((2, 2), ("rows", "heads"), (kind, kind))):
-            mapped = jax.shard_map(chunked, in_specs=tuple(specs), out_specs=(specs[0], specs[5]))
-            results = run(mapped if how == "shard_map" else chunked, *jax.device_put([*inputs, ids], specs))
-    references = [run(chunked, *inputs, ids)]
-    # On a GPU, float16 takes the kernels, whose bfloat16 states bound the error only relative to an array.
-    if dtype == np.float32 or jax.default_backend() == "cpu":
-        references.append(run(recurrence, *(x.astype(np.float32) for x in inputs), ids))
-    for reference in references:
-        for result, expected in zip(results, reference, strict=True):
-            np.testing.assert_allclose(result, expected, atol=tolerance, rtol=tolerance)
+            mapped = jax.shard_map(whole, in_specs=(*specs[0], specs[1]), out_specs=tuple(out_specs))
+            placed = jax.device_put((inputs, ids, cotangents), (*specs, out_specs))
+            results = with_gradients(mapped if how == "shard_map" else whole, *placed)
+    assert_matches(results, inputs, ids, cotangents, implementation)
 
 
 def test_a_gpu_warns_once_unless_the_portable_path_was_chosen(lower_for_cuda):

@@ -21,4 +21,4 @@ from kda_reference import check, draw
     ids=["one token over", "one token", "one token short", "whole chunks"],
 )
 def test_ragged_shapes(kernels, dtype, shape, value_dim):
-    check(*draw("segments", dtype, shape, value_dim), 2e-2, kernels)
+    check(*draw("segments", dtype, shape, value_dim), kernels)
