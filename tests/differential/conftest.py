@@ -1,0 +1,7 @@
+"""The cases and references come from each operator's own tests."""
+
+import pathlib
+import sys
+
+TESTS = pathlib.Path(__file__).parents[1]
+sys.path += [str(TESTS / folder) for folder in ("", "attention", "grouped", "kda")]

@@ -1,0 +1,233 @@
+"""Random cases for each operator. To add one, write its two functions and list them in `OPERATORS`.
+
+`draw(seed)` gives a case: something small that prints well. Seeds 0 and 1 give quick ones, which CI runs.
+`prepare(case, implementation)` gives a `Trial`, with NaN in every entry that must reach no result.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import attention_cases
+import grouped_reference
+import jax
+import jax.numpy as jnp
+import kda_bounds
+import kda_reference
+import numpy as np
+
+import jax_flashattn as jfa
+
+
+class Trial(NamedTuple):
+    inputs: dict  # The NumPy arrays among these are traced, and all else is static.
+    function: Callable  # From the inputs to the results and gradients by name.
+    expected: dict  # An `Expected` for each of those.
+
+
+def pick(rng, *choices):
+    return choices[rng.integers(len(choices))]
+
+
+def between(rng, low, high):
+    return int(rng.integers(low, high + 1))
+
+
+def near_multiple(rng, units, most):
+    """A size at the edge of a tile, or one off it."""
+    unit = pick(rng, *units)
+    return unit * between(rng, 1, most // unit) + between(rng, -1, 1)
+
+
+def some_of(rng, *groups, chance):
+    """At most one name from each group."""
+    return [pick(rng, *group.split()) for group in groups if rng.random() < chance]
+
+
+def draw_attention(seed):
+    rng, case = np.random.default_rng([seed, 1]), attention_cases.random_case(seed)
+    # Most features take the general kernel, so half the cases keep only a few.
+    chance = pick(rng, 0.3, 1)
+    features = [name for name in case.features.split("+") if name and rng.random() < chance]
+
+    def heads(rows, key_heads, group):
+        return {"batch": (rows,), "heads": key_heads * group, "key_heads": key_heads}
+
+    edge = functools.partial(near_multiple, rng, (48, 64, 80, 96, 128, 192))
+    narrow = {"d": pick(rng, 8, 72, 136), "e": 8}  # One for each kernel, and quick for the reference.
+    forms = [
+        {
+            "t": between(rng, 1, 70),
+            "s": between(rng, 1, 70),
+            "d": between(rng, 1, 256),
+            "e": between(rng, 1, 256),
+        },
+        {"t": edge(200), "s": edge(200)},
+        {},
+        # Decoding.
+        {
+            "t": between(rng, 1, 8),
+            "s": between(rng, 8, 5000),
+            **heads(between(rng, 1, 3), 2, between(rng, 1, 9)),
+        },
+        # Rows so long that Hopper's backward pass is one kernel.
+        {"t": between(rng, 9, 400), "s": between(rng, 1281, 2200), **heads(2, 1, between(rng, 1, 3))},
+        {"t": (length := edge(800)), "s": length, **heads(2, between(rng, 1, 2), between(rng, 1, 2))},
+        # More tiles than an H100 has SMs.
+        {"t": edge(200), "s": edge(200), **heads(between(rng, 12, 20), 6, between(rng, 1, 2)), **narrow},
+        # Enough long rows for the taller forward tiles, and for the backward pass to clear its own sums.
+        {"t": between(rng, 129, 140), "s": between(rng, 1100, 1400), **heads(17, 4, 1), **narrow},
+    ]
+    case = dataclasses.replace(case, **forms[seed % len(forms)])
+    if case.t <= case.s and rng.random() < 0.3:
+        features.append("cache")
+    elif rng.random() < 0.3:
+        features += some_of(rng, "causal bottom_right", "wild_lengths key_lengths", chance=0.6)
+    return dataclasses.replace(case, features="+".join(dict.fromkeys(features)))
+
+
+def prepare_attention(case, implementation):
+    inputs = attention_cases.make_inputs(case)
+    function = functools.partial(attention_cases.differentiate, implementation=implementation)
+    return Trial(inputs, function, attention_cases.expect(inputs))
+
+
+def draw_grouped(seed):
+    rng = np.random.default_rng(seed)
+    edge = functools.partial(near_multiple, rng, (8, 64, 128, 192))
+    forms = [  # G, M, K, N
+        (between(rng, 1, 5), between(rng, 1, 60), between(rng, 1, 40), between(rng, 1, 40)),
+        (between(rng, 1, 8), edge(400), edge(200), edge(300)),
+        (between(rng, 1, 20), between(rng, 1, 1500), 8 * between(rng, 1, 80), 16 * between(rng, 1, 40)),
+        (between(rng, 140, 1200), between(rng, 1, 4000), edge(192), between(rng, 1, 40)),  # Many groups.
+        (
+            between(rng, 1, 4),
+            between(rng, 5000, 40000),
+            between(rng, 1, 72),
+            between(rng, 1, 48),
+        ),  # Huge ones.
+        (between(rng, 1, 4), between(rng, 1, 300), between(rng, 1000, 3000), edge(600)),  # Long sums.
+        (between(rng, 30, 80), between(rng, 4000, 7000), edge(200), edge(400)),  # More tiles than SMs.
+    ]
+    groups, rows, k, n = forms[seed % len(forms)]
+    activation = pick(rng, None, None, "relu", "gelu", "silu", "swiglu")
+    extras = ("bias shared_bias float32_bias", "alpha shared_alpha", "c float32_c")
+    extras = some_of(rng, *extras, chance=0.35)
+    if {"c", "float32_c"} & set(extras):
+        extras += some_of(rng, "beta beta shared_beta", chance=0.8)
+    dtype = pick(rng, "bfloat16", "float16")
+    return {
+        "groups": groups,
+        "other_groups": pick(rng, 0, 0, 0, between(rng, 1, groups)),  # Listed, but beyond `group_offset`.
+        "rows": rows,
+        "grouped_rows": pick(rng, rows, between(rng, 0, rows), between(rng, 0, 2 * rows)),
+        "k": k,
+        "n": n + n % 2 * (activation == "swiglu"),
+        "dtype": dtype,
+        "extras": " ".join(extras),
+        "activation": activation,
+        "transpose_rhs": pick(rng, False, True),
+        "preferred_element_type": pick(rng, dtype, dtype, "float32"),
+        "seed": seed,
+    }
+
+
+def prepare_grouped(case, implementation):
+    case, rng = dict(case), np.random.default_rng([case["seed"], 1])
+    others, groups = case.pop("other_groups"), case["groups"]
+    shares = rng.dirichlet(np.full(groups + others, pick(rng, 0.1, 1, 100)))
+    sizes = rng.multinomial(case.pop("grouped_rows"), shares)
+    operands, cotangent, options = grouped_reference.random_case(sizes, **case)
+    if others:
+        operands["group_offset"] = np.asarray(between(rng, 0, others), np.int32)
+
+    ranges = grouped_reference.row_ranges(sizes, case["rows"], groups, int(operands.get("group_offset", 0)))
+    for x in (operands["lhs"], cotangent, *([operands["c"]] if "c" in operands else [])):
+        x[: ranges[0].start] = x[ranges[-1].stop :] = np.nan
+    for name, rank in (("rhs", 3), ("bias", 2), ("alpha", 1), ("beta", 1)):
+        if name in operands and operands[name].ndim == rank:
+            operands[name][[rows.start == rows.stop for rows in ranges]] = np.nan
+    if np.ndim(operands.get("beta")) == 1:
+        for g in np.flatnonzero(rng.random(groups) < 0.3):
+            operands["beta"][g], operands["c"][ranges[g]] = 0, np.nan
+
+    def function(inputs):
+        cotangent = inputs.pop("cotangent")
+        return grouped_reference.differentiate(inputs, cotangent, implementation=implementation, **options)
+
+    expected = grouped_reference.expect(operands, cotangent, options)
+    return Trial(operands | {"cotangent": cotangent}, function, expected)
+
+
+def draw_kda(seed):
+    rng = np.random.default_rng(seed)
+    whole, any_width = pick(rng, 64, 128), functools.partial(between, rng, 1)
+    forms = [  # B, T, H, K, V
+        (between(rng, 1, 3), between(rng, 1, 8), between(rng, 1, 3), any_width(128), any_width(128)),
+        (2, near_multiple(rng, [32], 128), between(rng, 1, 3), any_width(64), any_width(64)),
+        (between(rng, 1, 2), near_multiple(rng, [16, 32], 160), between(rng, 1, 2), whole, whole),
+        (1, between(rng, 300, 1500), 1, any_width(128), any_width(72)),  # A long row.
+        (between(rng, 12, 20), between(rng, 1, 70), 12, *pick(rng, (8, 8), (72, 4), (4, 72))),  # Many blocks.
+    ]
+    *shape, value_dim = forms[seed % len(forms)]
+    options = (
+        "initial_state",
+        "final_state",
+        "segments shared_segments",
+        "scale traced_scale",
+        "narrow_gates",
+    )
+    return {
+        "inputs": pick(rng, *(name for name in kda_reference.CASES if name != "segments"), "random"),
+        "dtype": pick(rng, "bfloat16", "float16"),
+        "shape": tuple(shape),
+        "value_dim": value_dim,
+        "options": some_of(rng, *options, chance=0.4),
+        "seed": seed,
+    }
+
+
+def prepare_kda(case, implementation):
+    """No entry is unused: a NaN spreads through its chunk, as docs/kda.md says."""
+    rng, options, dtype = np.random.default_rng([case["seed"], 1]), case["options"], jnp.dtype(case["dtype"])
+    arrays, ids = kda_reference.draw(case["inputs"], dtype, case["shape"], case["value_dim"], case["seed"])
+    inputs = dict(zip(kda_reference.INPUTS, arrays[: 5 + ("initial_state" in options)], strict=False))
+    drawn = kda_reference.draw_cotangents(arrays)[: 1 + ("final_state" in options)]
+    cotangents = dict(zip(kda_reference.RESULTS, drawn, strict=False))
+    if {"segments", "shared_segments"} & set(options):
+        ids = (rng.random(ids.shape) < pick(rng, 0.01, 0.1, 0.5)).cumsum(1, np.int32) % 3
+        inputs["segment_ids"] = ids if "segments" in options else ids[0]
+    if "scale" in options:
+        inputs["scale"] = pick(rng, -0.3, 0.01, 0.25)
+    if "traced_scale" in options:  # It multiplies the rounded output, so only a power of two adds no error.
+        inputs["scale"] = np.asarray(pick(rng, 2, -1) * case["shape"][3] ** -0.5, np.float32)
+    if "narrow_gates" in options:
+        inputs |= {name: inputs[name].astype(jnp.bfloat16) for name in ("g", "beta")}
+    expected = kda_bounds.reference(inputs, cotangents, kda_reference.margins_of(implementation, dtype))
+
+    def function(inputs):
+        given = {name: inputs.pop(f"d_{name}") for name in cotangents}
+
+        def call(moving):
+            results = jfa.chunk_kda(
+                **inputs | moving, output_final_state="state" in given, implementation=implementation
+            )
+            return dict(zip(given, results, strict=False))
+
+        results, vjp = jax.vjp(call, {name: x for name, x in inputs.items() if name in expected})
+        return results | vjp(given)[0]
+
+    return Trial(inputs | {f"d_{name}": x for name, x in cotangents.items()}, function, expected)
+
+
+class Operator(NamedTuple):
+    draw: Callable
+    prepare: Callable
+
+
+OPERATORS = {
+    "dot_product_attention": Operator(draw_attention, prepare_attention),
+    "grouped_matmul": Operator(draw_grouped, prepare_grouped),
+    "chunk_kda": Operator(draw_kda, prepare_kda),
+}
