@@ -1,6 +1,7 @@
 # Decides which GPUs to compile for, and sets CMAKE_CUDA_COMPILER and:
-#   KERNEL_FAMILIES  any of sm80 (mma.sync: Ampere and everything later) and sm90 (WGMMA and TMA: Hopper alone)
-#   SM80_ARCHS       the GPUs for which the sm80 family gets machine code, such as 86;89
+#   KERNEL_FAMILIES     any of sm80 (mma.sync: Ampere and everything later) and sm90 (WGMMA and TMA: Hopper alone)
+#   SM80_ARCHS          the GPUs for which the sm80 family gets machine code, such as 86;89
+#   MACHINE_CODE_ARCHS  those that get it from either family, such as 86;89;90
 set(KERNEL_FAMILIES "")
 set(archs ${JAX_FLASHATTN_CUDA_ARCHS})
 list(LENGTH archs count)
@@ -34,10 +35,14 @@ if(NOT CMAKE_CUDA_COMPILER)
   if(failed AND (required OR NOT "$ENV{CUDACXX}" STREQUAL ""))
     message(FATAL_ERROR "The kernels cannot be built. ${why}To do without them, set JAX_FLASHATTN_CUDA_ARCHS=none.")
   elseif(failed)
-    message(STATUS "No GPU and no nvcc found: building without kernels. The portable path will serve.")
+    message(STATUS "No GPU and no working nvcc found: building without kernels. The portable path will serve. ${why}")
     return()
   endif()
   set(CMAKE_CUDA_COMPILER ${nvcc})
+endif()
+
+if(SKBUILD_SABI_COMPONENT)
+  execute_process(COMMAND ${toolkit} check-stable-abi COMMAND_ERROR_IS_FATAL ANY)
 endif()
 
 execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE output COMMAND_ERROR_IS_FATAL ANY)
@@ -58,4 +63,8 @@ foreach(arch IN LISTS archs)
 endforeach()
 list(REMOVE_DUPLICATES KERNEL_FAMILIES)
 list(REMOVE_DUPLICATES SM80_ARCHS)
+set(MACHINE_CODE_ARCHS ${SM80_ARCHS})
+if("sm90" IN_LIST KERNEL_FAMILIES)
+  list(APPEND MACHINE_CODE_ARCHS 90)
+endif()
 message(STATUS "Kernel families: ${KERNEL_FAMILIES}, for ${archs}, with ${CMAKE_CUDA_COMPILER}")

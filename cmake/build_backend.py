@@ -1,4 +1,4 @@
-"""scikit-build-core's backend, which also asks for NVIDIA's wheels when the kernels would lack a compiler."""
+"""scikit-build-core's backend, which also asks for what only the kernels need: headers, and perhaps nvcc."""
 
 import os
 from typing import Any

@@ -16,7 +16,12 @@ function(find_python_package variable package)
   execute_process(
     COMMAND ${Python_EXECUTABLE} -c
             "import importlib.util as u; print(u.find_spec('${package}').submodule_search_locations[0])"
-    OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+    OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE RESULT_VARIABLE failed ERROR_QUIET)
+  if(failed)
+    message(FATAL_ERROR "The kernels need the headers of the Python package ${package}, which is not installed. "
+                        "A build without isolation needs HEADERS of cmake/toolkit.py installed first. One with "
+                        "isolation fetches them if nvcc is on the PATH or in CUDACXX.")
+  endif()
   set(${variable} ${folder} PARENT_SCOPE)
 endfunction()
 find_python_package(CUTLASS_PACKAGE cutlass_library)

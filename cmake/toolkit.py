@@ -1,20 +1,31 @@
-"""Which GPUs to build for and which nvcc to use: one answer for both the build backend and CMake.
+"""Which GPUs to build for, and with which nvcc and headers: one answer for both the build backend and CMake.
 
-python cmake/toolkit.py nvcc|gpus
+python cmake/toolkit.py nvcc|gpus|check-stable-abi
 """
 
 import importlib.metadata
 import os
 import pathlib
 import re
+import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 
 OLDEST_NVCC = (12, 3)
+OLDEST_JAXLIB = "0.10.2"
 
-# CUDA 12's wheels have no nvcc. 13.0 is the one whose PTX every CUDA 13 driver can compile.
-WHEELS = "cuda-toolkit[nvcc,nvvm,crt,cudart,cccl]==13.0.*"
+# A library runs on the JAX whose FFI headers built it, and on every later one. So each Python takes the
+# oldest supported jaxlib that has a wheel for it.
+HEADERS = [
+    "nvidia-cutlass==4.2.0.0",
+    f"jaxlib=={OLDEST_JAXLIB}; python_version < '3.15'",
+    "jaxlib==0.11.1; python_version == '3.15'",
+    "jaxlib; python_version > '3.15'",
+]
+
+# CUDA 12's wheels have no nvcc, and CUDA 13 needs this driver.
 WHEELS_DRIVER = 580
 
 
@@ -29,6 +40,12 @@ def _output(*command: str) -> str:
         return ""
 
 
+def _version(pattern: str, *command: str) -> tuple[int, ...]:
+    """The pattern's groups in the command's output, or () if there is no such program."""
+    match = re.search(pattern, _output(*command))
+    return tuple(map(int, match.groups())) if match else ()
+
+
 def _query_gpus(field: str) -> list[tuple[int, int]]:
     """A version number of each visible GPU."""
     text = _output("nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader")
@@ -40,29 +57,55 @@ def visible_gpus() -> list[int]:
     return sorted({10 * major + minor for major, minor in _query_gpus("compute_cap")})
 
 
-def _is_usable(nvcc: str) -> bool:
-    release = re.search(r"release (\d+)\.(\d+)", _output(nvcc, "--version"))
-    return release is not None and (int(release[1]), int(release[2])) >= OLDEST_NVCC
+def _host_compiler() -> str:
+    """The one that nvcc runs under CMake."""
+    return os.environ.get("CUDAHOSTCXX") or os.environ.get("NVCC_CCBIN") or "gcc"
 
 
-def _system_nvcc() -> str | None:
-    """One that the user named must work. One that is merely on the PATH is passed over if it is too old."""
+def wheels() -> str:
+    """The oldest nvcc that compiles here, since a later one's PTX needs a later driver."""
+    if _version(r"#define __GNUC__ (\d+)", _host_compiler(), "-dM", "-E", "-xc", os.devnull) >= (16,):
+        release = "13.4"  # Earlier ones refuse this GCC.
+    elif _version(r"glibc (\d+)\.(\d+)", "getconf", "GNU_LIBC_VERSION") >= (2, 42):
+        release = "13.2"  # Earlier ones declare an rsqrt that clashes with this glibc's.
+    else:
+        release = "13.0"
+    return f"cuda-toolkit[nvcc,nvvm,crt,cudart,cccl]=={release}.*"
+
+
+def _fault(nvcc: str) -> str | None:
+    """Why this program, a name or a path, cannot build the kernels, as a sentence."""
+    path = shutil.which(nvcc)
+    if not path or _version(r"release (\d+)\.(\d+)", path, "--version") < OLDEST_NVCC:
+        return f"`{nvcc}` is missing or older than 12.3."
+    flags = [f"-ccbin={_host_compiler()}", *shlex.split(os.environ.get("CUDAFLAGS", ""))]
+    with tempfile.TemporaryDirectory() as folder:
+        source = pathlib.Path(folder, "empty.cu")
+        source.write_text("__global__ void empty() {}\n")
+        command = [path, *flags, "-std=c++20", "-c", str(source), "-o", f"{source}.o"]
+        run = subprocess.run(command, capture_output=True, text=True)
+    if run.returncode == 0:
+        return None
+    return f"{path} cannot compile an empty kernel with this system's compiler and headers:\n{run.stderr}"
+
+
+def _system_nvcc() -> str:
+    return os.environ.get("CUDACXX") or "nvcc"
+
+
+def _why_no_wheels() -> str | None:
+    """Why NVIDIA's wheels cannot stand in for the system's nvcc."""
     if named := os.environ.get("CUDACXX"):
-        if (nvcc := shutil.which(named)) and _is_usable(nvcc):
-            return nvcc
-        raise NoCompiler(f"CUDACXX is {named!r}; expected the path of nvcc 12.3 or later.")
-    nvcc = shutil.which("nvcc")
-    return nvcc if nvcc and _is_usable(nvcc) else None
-
-
-def _check_driver_for_wheels() -> None:
+        return f"CUDACXX is {named!r}; expected the path of nvcc 12.3 or later that works here."
+    if (system := _output("uname").strip()) != "Linux":
+        return f"The kernels need Linux, and this is {system or sys.platform}."
     for driver, _ in _query_gpus("driver_version"):
         if driver < WHEELS_DRIVER:
-            raise NoCompiler(
-                "There is no nvcc 12.3 or later on the PATH. NVIDIA's wheels have one only for CUDA 13, "
-                f"which needs driver {WHEELS_DRIVER}, and this driver is {driver}. Update the driver, or put "
-                "CUDA 12's nvcc on the PATH."
+            return (
+                f"NVIDIA's wheels have an nvcc only for CUDA 13, which needs driver {WHEELS_DRIVER}, and "
+                f"this driver is {driver}. Update the driver, or put a working nvcc of CUDA 12 on the PATH."
             )
+    return None
 
 
 def _wheel_nvcc() -> str | None:
@@ -76,32 +119,53 @@ def _wheel_nvcc() -> str | None:
 
 
 def requirements(archs: str) -> list[str]:
-    """What a build with this JAX_FLASHATTN_CUDA_ARCHS must fetch."""
-    if archs == "none" or (archs == "auto" and max(visible_gpus(), default=0) < 80):
+    """What a build with this JAX_FLASHATTN_CUDA_ARCHS must fetch: nothing if it will compile no kernel."""
+    gpus = visible_gpus()
+    if archs == "none" or (archs == "auto" and gpus and max(gpus) < 80):
         return []
-    try:
-        if _system_nvcc():
-            return []
-        _check_driver_for_wheels()
-    except NoCompiler:
-        return []  # The wheels would not help, and CMake will say why.
-    return [WHEELS]
+    if not _fault(_system_nvcc()):
+        return HEADERS
+    if (archs == "auto" and not gpus) or _why_no_wheels():
+        return []  # CMake will say why.
+    return [*HEADERS, wheels()]
 
 
 def find_nvcc() -> str:
-    if nvcc := _system_nvcc():
-        return nvcc
-    _check_driver_for_wheels()
-    if nvcc := _wheel_nvcc():
-        return nvcc
-    raise NoCompiler(
-        "There is no nvcc 12.3 or later on the PATH or in CUDACXX, and NVIDIA's wheels are not installed. "
-        f"A build without isolation needs `pip install '{WHEELS}'` first."
-    )
+    fault = _fault(_system_nvcc())
+    if not fault:
+        return str(shutil.which(_system_nvcc()))
+    if reason := _why_no_wheels():
+        raise NoCompiler(f"{fault} {reason}")
+    if not (nvcc := _wheel_nvcc()):
+        raise NoCompiler(
+            f"{fault} NVIDIA's wheels are not installed. "
+            f"A build without isolation needs `pip install '{wheels()}'` first."
+        )
+    if fault := _fault(nvcc):
+        raise NoCompiler(
+            f"{fault} Name a later nvcc in CUDACXX or an earlier GCC in CUDAHOSTCXX. "
+            f"A build without isolation needs `pip install '{wheels()}'`."
+        )
+    return nvcc
+
+
+def check_stable_abi() -> None:
+    """A stable-ABI wheel meets every supported JAX, so it needs the oldest one's headers."""
+    if (jaxlib := importlib.metadata.version("jaxlib")) != OLDEST_JAXLIB:
+        sys.exit(
+            f"A stable-ABI wheel would be built on the headers of jaxlib {jaxlib}, which an older JAX cannot "
+            f"load; expected {OLDEST_JAXLIB}. Build it with Python 3.12, 3.13 or 3.14."
+        )
 
 
 if __name__ == "__main__":
     try:
-        print(find_nvcc() if sys.argv[1] == "nvcc" else ";".join(map(str, visible_gpus())))
+        match sys.argv[1]:
+            case "nvcc":
+                print(find_nvcc())
+            case "gpus":
+                print(*visible_gpus(), sep=";")
+            case "check-stable-abi":
+                check_stable_abi()
     except NoCompiler as error:
         sys.exit(str(error))
