@@ -12,7 +12,7 @@ if(CCACHE)
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${CCACHE})
 endif()
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
 
 include(cmake/options.cmake)
@@ -21,7 +21,8 @@ if(KERNEL_FAMILIES)
   include(cmake/kernels.cmake)  # First, since a target takes its CUDA settings when it is made.
 endif()
 
-nanobind_add_module(_extension NB_STATIC csrc/module.cc)
+# STABLE_ABI takes effect only under the setting wheel.py-api, which `make wheel` passes.
+nanobind_add_module(_extension NB_STATIC STABLE_ABI csrc/module.cc)
 target_include_directories(_extension PRIVATE csrc)
 install(TARGETS _extension LIBRARY DESTINATION jax_flashattn)
 
@@ -31,5 +32,7 @@ if(KERNEL_FAMILIES)
     target_sources(handlers PRIVATE csrc/ffi/${operator}.cc)
   endforeach()
   write_kernel_files()
+  list(JOIN MACHINE_CODE_ARCHS "," archs)
+  target_compile_definitions(_extension PRIVATE JFA_MACHINE_CODE_ARCHS=${archs})
   target_link_libraries(_extension PRIVATE kernels handlers CUDA::cudart_static)
 endif()

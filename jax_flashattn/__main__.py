@@ -34,6 +34,16 @@ def _kernels() -> Iterator[str]:
         yield "none"
 
 
+def _cuda() -> Iterator[str]:
+    if build.cuda is None:
+        yield "not in this build"
+        return
+    machine_code = ", ".join(f"sm_{arch}" for arch in build.cuda.machine_code) or "no GPU"
+    yield f"built with {dispatch.cuda_release(build.cuda.version)}, with machine code for {machine_code}"
+    driver = build.cuda.driver_version()
+    yield f"the driver supports {dispatch.cuda_release(driver)}" if driver else "no driver"
+
+
 def _devices() -> Iterator[str]:
     def describe(device: jax.Device) -> str:
         capability = (
@@ -79,7 +89,8 @@ def _paths() -> Iterator[str]:
 
 def main() -> None:
     print(f"jax_flashattn {_version()} in {pathlib.Path(__file__).parent}, on JAX {jax.__version__}")
-    for title, lines in (("Kernels", _kernels()), ("Devices", _devices()), ("Default path", _paths())):
+    sections = {"Kernels": _kernels(), "CUDA": _cuda(), "Devices": _devices(), "Default path": _paths()}
+    for title, lines in sections.items():
         print(f"{title}:", *lines, sep="\n  ")
 
 

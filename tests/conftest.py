@@ -21,10 +21,11 @@ jax.config.update("jax_num_cpu_devices", 8)
 def require_kernels():
     if not dispatch.cuda_devices():
         pytest.skip("needs a GPU")
-    if obstacle := dispatch.device_obstacle():
-        pytest.skip(obstacle.reason)
-    if not build.kernels:
-        pytest.fail(f"A fitting GPU is here, but {dispatch.missing_kernel('any', 'any')}")
+    if not all(map(dispatch.families, dispatch.cuda_devices())):
+        pytest.skip(dispatch.device_obstacle().reason)
+    if dispatch.device_obstacle() or not build.kernels:
+        obstacle = dispatch.device_obstacle() or dispatch.missing_kernel("any", "any")
+        pytest.fail(f"A fitting GPU is here, but {obstacle}")
 
 
 @pytest.fixture(params=["xla", "cutlass"])
@@ -51,16 +52,19 @@ class EveryKernel:
 def lower_for_cuda(monkeypatch):
     """`lower_for_cuda(f, *args)` is the StableHLO of `f` for a GPU, whatever this machine and build hold.
 
-    To try a narrower build, pass `kernels`, a collection of names; to try certain GPUs, `devices`.
+    To try a narrower build, pass `kernels`, a collection of names; to try certain GPUs, `devices`; to try a
+    driver, a stand-in for `build.cuda`.
     """
 
-    def lower(function, *args, kernels=None, devices=()):
+    def lower(function, *args, kernels=None, devices=(), cuda=None):
         with monkeypatch.context() as patch:
             patch.setattr(build, "kernels", EveryKernel() if kernels is None else kernels)
+            patch.setattr(build, "cuda", cuda)
             patch.setattr(dispatch, "cuda_devices", lambda: list(devices))
             # A new function each time, since JAX would reuse a lowering made for another build.
             traced = jax.jit(lambda *args: function(*args)).trace(*args)
             return traced.lower(lowering_platforms=("cuda",)).as_text()
 
     dispatch.warn_once.cache_clear()
+    dispatch.suggest_cudnn_once.cache_clear()
     return lower

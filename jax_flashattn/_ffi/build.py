@@ -29,6 +29,8 @@ def _load_extension() -> Any:
 
 extension = _load_extension()
 kernels: Collection[str] = extension.kernels if extension else ()
+# What the kernels need of a driver (see csrc/module.cc), or None without kernels.
+cuda: Any = getattr(extension, "cuda", None)
 
 if extension:
     for _target, _capsule in extension.handlers.items():

@@ -67,11 +67,48 @@ def _describe(device: jax.Device) -> str:
     return f"the {device.device_kind} has compute capability {device.compute_capability}"
 
 
+def cuda_release(version: int) -> str:
+    """As "13.2" for 13020."""
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
+def _has_machine_code(device: jax.Device) -> bool:
+    """Machine code also runs on later GPUs of the same major version."""
+    capability = _capability(device)
+    return any(arch // 10 == capability // 10 and arch <= capability for arch in build.cuda.machine_code)
+
+
+def _driver_obstacle(device: jax.Device) -> Obstacle | None:
+    """A driver runs machine code from any CUDA of its major version, but no PTX from a later CUDA."""
+    if build.cuda is None or not (driver := build.cuda.driver_version()):
+        return None
+    built = build.cuda.version
+    mismatch = (
+        f"the kernels were built with CUDA {cuda_release(built)}, "
+        f"and the driver supports only CUDA {cuda_release(driver)}"
+    )
+    rebuild = f"in the source folder run {_rebuild_command()}"
+    if driver // 1000 < built // 1000:
+        return Obstacle(
+            mismatch,
+            f"Update the driver to one for CUDA {built // 1000}, "
+            f"or put CUDA {driver // 1000}'s nvcc on the PATH and {rebuild}",
+        )
+    if driver < built and not _has_machine_code(device):
+        return Obstacle(
+            f"{_describe(device)}, for which this build has only PTX; {mismatch}",
+            f"Update the driver, or {rebuild}",
+        )
+    return None
+
+
 def device_obstacle() -> Obstacle | None:
-    """Why no build could serve this machine's GPUs."""
+    """Why this machine's GPUs or their driver can run none of the kernels."""
     for device in cuda_devices():
         if not families(device):
             return Obstacle(_describe(device), "The kernels need 8.0 (Ampere) or later")
+        if obstacle := _driver_obstacle(device):
+            return obstacle
     return None
 
 
@@ -91,9 +128,14 @@ def _rebuild_command() -> str:
 
 
 def missing_kernel(operation: str, variant: str) -> Obstacle | None:
-    """Why some GPU here has no kernel named `<operation>/<family>/<variant>`, in any family that it runs."""
+    """Why some GPU here has no kernel named `<operation>/<family>/<variant>`, in any family that it runs.
+
+    This is an operator's last check, so it also warns of a kernel that is there but is not the one to use.
+    """
     for device in cuda_devices() or [None]:
         if best_family(operation, variant, device):
+            if device is not None and _capability(device) // 10 == 10 and operation.startswith("attention"):
+                suggest_cudnn_once(_describe(device))
             continue
         if build.extension is None:
             return Obstacle(build.NOT_BUILT, build.HOW_TO_BUILD)
@@ -121,5 +163,14 @@ def warn_once(function: str, obstacle: Obstacle) -> None:
     warnings.warn(
         f"jax_flashattn.{function} takes the slower portable path: {obstacle} "
         "Pass implementation='xla' to choose that path without this warning.",
+        stacklevel=2,
+    )
+
+
+@functools.cache
+def suggest_cudnn_once(gpu: str) -> None:
+    warnings.warn(
+        f"jax_flashattn.dot_product_attention runs kernels written for Ampere: {gpu}, where cuDNN is likely "
+        "faster. Pass implementation='cudnn' if it has the options that you use.",
         stacklevel=2,
     )
