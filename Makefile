@@ -2,10 +2,17 @@
 #   make demo   trains a small model, evaluates it and says which path ran
 #   make test   runs the quick tests
 #   make lint   runs ruff, mypy and clang-format
+#   make wheel  builds one wheel for Python 3.12 and later, into dist/
 
 PYTHON ?= python3
 VENV ?= .venv
 PYTEST_ARGS ?= -m "not slow"
+
+# Python 3.15 has no jaxlib 0.10.2, whose headers a wheel for every supported JAX needs.
+WHEEL_PYTHON ?= cpython>=3.12,<3.15
+WHEEL_DIR ?= dist
+EVERY_ARCH := 80,86,89,90a,120
+WHEEL_ARCHS := $(or $(JAX_FLASHATTN_CUDA_ARCHS),$(EVERY_ARCH))
 
 # JAX's CUDA 13 build needs driver 580 or later.
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -m1 -oE '^[0-9]+')
@@ -22,7 +29,7 @@ INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python
 BUILD_OPTIONS := $(JAX) $(JAX_FLASHATTN_CUDA_ARCHS)/$(JAX_FLASHATTN_OPERATORS)/$(JAX_FLASHATTN_DTYPES)/$(JAX_FLASHATTN_HEAD_DIMS)
 NATIVE_SOURCES := CMakeLists.txt $(shell find cmake csrc -type f -not -name '*.pyc')
 
-.PHONY: demo test lint install FORCE
+.PHONY: demo test lint wheel install FORCE
 
 demo: install
 	$(BIN)/python examples/train_moe_wikitext103.py --demo --overwrite_output_dir
@@ -37,6 +44,10 @@ lint: install
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	find csrc tests -regex '.*\.\(cc\|h\|cu\|cuh\)' | xargs $(BIN)/clang-format --dry-run --Werror
+
+wheel: | $(BIN)/uv
+	JAX_FLASHATTN_CUDA_ARCHS='$(WHEEL_ARCHS)' $(BIN)/uv build --wheel --python '$(WHEEL_PYTHON)' \
+	  --config-setting wheel.py-api=cp312 --out-dir $(WHEEL_DIR)
 
 install: $(VENV)/installed
 
