@@ -35,7 +35,8 @@ def test_the_documented_custom_calls_are_all_that_export_needs(release, lower_fo
 
     names = recorded(release)["custom_calls"]
     checks = [jax.export.DisabledSafetyCheck.custom_call(name) for name in names]
-    export = jax.export.export(jax.jit(jax.grad(loss, (0, 1))), platforms=["cuda"], disabled_checks=checks)
+    step = jax.jit(jax.value_and_grad(loss, (0, 1)))
+    export = jax.export.export(step, platforms=["cuda"], disabled_checks=checks)
     operands = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in [(1, 64, 1, 64), (2, 64, 64)])
     text = lower_for_cuda(lambda *operands: export(*operands).call(*operands), *operands)
     assert set(re.findall(r"custom_call @(jfa_\w+)", text)) == set(names)
