@@ -19,7 +19,8 @@ def with_bound_options(
     """A module's `options`, and those bound into its `attention_fn`, which must be ours or Flax's default."""
     if attention_fn is stock:
         return options
-    if getattr(attention_fn, "func", attention_fn) is not flax_attention or getattr(attention_fn, "args", ()):
+    positional = getattr(attention_fn, "args", ())
+    if getattr(attention_fn, "func", attention_fn) is not flax_attention or positional:
         raise ValueError(
             f"attention_fn is {attention_fn!r}; expected jax_flashattn.flax_attention, a result of "
             "make_flax_attention, or a functools.partial that binds keywords of flax_attention. Flax's own "
