@@ -4,6 +4,9 @@ from . import build
 from .dispatch import Implementation, Obstacle, check_implementation, dtype_obstacle, missing_kernel
 from .handler import Handler
 from .operator import Operator, result_like, vary_together
+from .partitioning import warn_of_gather
+from .program import mesh_axes
+from .watch import watch_weights
 
 __all__ = [
     "Handler",
@@ -13,7 +16,10 @@ __all__ = [
     "build",
     "check_implementation",
     "dtype_obstacle",
+    "mesh_axes",
     "missing_kernel",
     "result_like",
     "vary_together",
+    "warn_of_gather",
+    "watch_weights",
 ]

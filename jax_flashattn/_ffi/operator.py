@@ -12,7 +12,7 @@ from jax.interpreters import batching, mlir
 from jax.sharding import AbstractMesh
 from jax.typing import DTypeLike
 
-from . import dispatch
+from . import dispatch, partitioning
 from .dispatch import Implementation, Obstacle
 
 Tree = TypeVar("Tree")
@@ -38,6 +38,7 @@ class Operator:
         kernel: The same through a `Handler`, with any padding or scratch that only the kernels need.
         obstacle: Why `kernel` cannot serve these abstract operands on a GPU, or None.
         broadcastable: Operands whose batch axes may have size 1. `vmap` does not expand them.
+        has_weights: Whether users shard its whole axes too, which Auto mesh axes would gather.
         portable_on_cuda: `portable` as tuned for a GPU, if that differs.
     """
 
@@ -52,6 +53,7 @@ class Operator:
         kernel: Function,
         obstacle: Callable[..., Obstacle | None],
         broadcastable: Collection[str] = (),
+        has_weights: bool = False,
         portable_on_cuda: Function | None = None,
     ) -> None:
         self._function = function
@@ -62,6 +64,7 @@ class Operator:
         self._kernel = kernel
         self._obstacle = obstacle
         self._broadcastable = broadcastable
+        self._has_weights = has_weights
         self._jitted = functools.cache(lambda **params: jax.jit(functools.partial(self._bind, **params)))
 
         self.primitive = Primitive(name)
@@ -161,8 +164,16 @@ class Operator:
                 results = function(dict(zip(names, arrays, strict=True)), **params)
             return [results[name] for name in result_names]
 
-        if specs := self._specs_for_shard_map(operands):
-            return mlir.lower_fun(_per_device(flat_function, specs, ctx.avals_out))(ctx, *values)
+        name, lead = next((name, aval) for name, aval in operands.items() if name not in self._broadcastable)
+        batch_rank = lead.ndim - len(self._whole_axes[name])
+        split = partitioning.explicit_split(ctx, lead, batch_rank)
+        # XLA can split the portable path. Off a GPU that stands in for the kernels, and must hide nothing.
+        as_kernel = function is self._kernel if on_cuda else implementation is None
+        if as_kernel and self._kernel is not self._portable:
+            batch = lead.shape[:batch_rank]
+            split = partitioning.auto_split(ctx, self._function, batch, self._has_weights) or split
+        if split:
+            return mlir.lower_fun(split.on_each_device(flat_function, ctx.avals_out))(ctx, *values)
 
         # Abstract evaluation has checked the sharding types. From here on XLA's partitioner carries them,
         # so each function is written once for Auto, Explicit and Manual meshes.
@@ -172,48 +183,6 @@ class Operator:
         with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), jax.disable_jit(False):
             ctx = ctx.replace(avals_in=plain(ctx.avals_in), avals_out=plain(ctx.avals_out))
             return mlir.lower_fun(flat_function)(ctx, *values)
-
-    def _specs_for_shard_map(self, operands: Mapping[str, ShapedArray]) -> tuple[jax.P, ...] | None:
-        """How to split the operands if XLA cannot, as one is broadcast, and an Explicit mesh tells us."""
-        name, lead = next((name, aval) for name, aval in operands.items() if name not in self._broadcastable)
-        batch = lead.shape[: lead.ndim - len(self._whole_axes[name])]
-        spec = lead.sharding.spec[: len(batch)]
-        if not any(spec) or all(aval.shape[: len(batch)] == batch for aval in operands.values()):
-            return None
-        return tuple(
-            jax.P(*(None if size == 1 else axis for axis, size in zip(spec, aval.shape, strict=False)))
-            for aval in operands.values()
-        )
-
-
-def _per_device(
-    function: Callable[..., Any], in_specs: tuple[jax.P, ...], results: Sequence[ShapedArray]
-) -> Any:
-    """`function` on each device's shards. A result that is not split as the operands are is summed."""
-
-    def mesh_axes(*specs: jax.P) -> list[Any]:
-        return list(dict.fromkeys(jax.tree.leaves([tuple(spec) for spec in specs])))
-
-    out_specs = [aval.sharding.spec for aval in results]
-    mesh = results[0].sharding.mesh
-
-    def on_shards(*arrays: jax.Array) -> list[jax.Array]:
-        return [
-            jax.lax.psum(x, tuple(axis for axis in mesh_axes(*in_specs) if axis not in mesh_axes(spec)))
-            for x, spec in zip(function(*arrays), out_specs, strict=True)
-        ]
-
-    def on_whole(*arrays: jax.Array) -> list[jax.Array]:
-        arrays = tuple(
-            jax.sharding.reshard(x, jax.NamedSharding(mesh, spec))
-            for x, spec in zip(arrays, in_specs, strict=True)
-        )
-        axes = frozenset(mesh.explicit_axes)
-        return jax.shard_map(
-            on_shards, mesh=mesh, in_specs=in_specs, out_specs=out_specs, axis_names=axes, check_vma=False
-        )(*arrays)
-
-    return on_whole
 
 
 def result_like(

@@ -11,6 +11,7 @@ from flax import nnx
 from h100 import FREE, collectives, compile_for, h100_mesh, operations
 from jax import P
 from jax.sharding import AxisType
+from meshes import no_warning, warns_of_gather
 
 import jax_flashattn as jfa
 from jax_flashattn import models
@@ -83,21 +84,28 @@ def in_shard_map(function, specs):
     return jax.shard_map(function, in_specs=(specs,), out_specs=results)
 
 
-@pytest.mark.parametrize("how", ["explicit", "shard_map"])
+@pytest.mark.parametrize("how", ["explicit", "auto", "shard_map"])
 def test_broadcast_bias_and_mask_cost_one_sum_of_the_bias_gradient(how):
     mesh = h100_mesh(AxisType.Explicit if how == "explicit" else AxisType.Auto, data=4, model=2)
     specs = {"bias": P(None, "model"), "mask": P("data")}
-    compiled = compile_features(mesh, "bias_1hts+mask_b1ts", specs, *[in_shard_map] * (how == "shard_map"))
+    with no_warning():
+        compiled = compile_features(
+            mesh, "bias_1hts+mask_b1ts", specs, *[in_shard_map] * (how == "shard_map")
+        )
     assert first_results(compiled) == ["2,2,2,128,64"] * 2
     assert collectives(compiled) == {"all-reduce"}
     assert "f32[2,2,2,128,128]" not in compiled.as_text()
 
 
-def test_auto_mesh_splits_only_the_axes_before_a_broadcast_one():
-    mesh = h100_mesh(data=4, model=2)
-    assert first_results(compile_features(mesh, "mask_b1ts", {"mask": P("data")})) == ["2,4,2,128,64"] * 2
-    with pytest.warns(UserWarning, match="every device runs all of it"):
-        assert first_results(compile_features(mesh, "mask_11ts", {})) == ["8,4,2,128,64"] * 2
+def test_auto_mesh_warns_of_the_heads_that_it_gathers():
+    def attend(arrays):
+        x = arrays["x"].reshape(8, 128, 4, 64)  # so that no argument shows how the heads are split
+        return jfa.dot_product_attention(x, x, x, mask=arrays["mask"], implementation="cutlass")
+
+    arrays = {"x": jnp.ones((8, 128, 256), jnp.bfloat16), "mask": jnp.ones((8, 1, 128, 128), bool)}
+    with warns_of_gather("heads that a mask or bias is broadcast along"):
+        compiled = compile_for(h100_mesh(data=4, model=2), attend, arrays, {"x": SPLIT, "mask": P("data")})
+    assert first_results(compiled) == ["2,4,1,128,64"]
 
 
 @pytest.mark.parametrize("zigzag", [False, True])
@@ -133,7 +141,8 @@ def test_language_model_on_every_axis_calls_both_operators_on_shards():
 
     arrays = model.weights() | {"tokens": jax.ShapeDtypeStruct((12, 640), jnp.int32)}
     specs = {name: models.weight_spec(name) for name in arrays} | {"tokens": models.TOKEN_SPEC}
-    compiled = compile_for(h100_mesh(data=2, experts=2, sequence=2), step, arrays, specs)
+    with no_warning():
+        compiled = compile_for(h100_mesh(data=2, experts=2, sequence=2), step, arrays, specs)
     text = compiled.as_text()
     assert set(first_results(compiled)) == {"3,1,2,2,320,64"}
     # A pool is two devices' 3 x 320 tokens. Each visits two experts, and a device holds four of the eight.

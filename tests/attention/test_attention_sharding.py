@@ -4,12 +4,14 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import meshes
 import numpy as np
 import pytest
 from attention_cases import Case, differentiate, expect, jit, make_inputs, split_static
 from attention_reference import Expected, assert_matches
 from jax import P
 from jax.sharding import AxisType
+from meshes import gathers, no_warning, place, warns_of_gather
 
 import jax_flashattn as jfa
 
@@ -32,13 +34,7 @@ LOADED = Case(
 
 
 def cpu_mesh(axis_type=AxisType.Explicit, **sizes):
-    sizes = sizes or {"data": 4, "model": 2}
-    devices = jax.devices("cpu")[: np.prod(list(sizes.values()))]
-    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), (axis_type,) * len(sizes), devices=devices)
-
-
-def place(arrays, specs):
-    return {name: jax.device_put(x, specs.get(name, P())) for name, x in arrays.items()}
+    return meshes.cpu_mesh(axis_type, **sizes or {"data": 4, "model": 2})
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
@@ -61,6 +57,47 @@ def test_replicated_keys_and_cotangent_with_sharded_queries(axis_type):
     with jax.set_mesh(cpu_mesh(axis_type)):
         arrays = place({name: inputs[name] for name in QKV}, {"query": SPLIT})
         assert_matches(jit(jax.grad(loss))(arrays, inputs["d_out"]), expect(inputs))
+
+
+def test_auto_mesh_splits_a_broadcast_mask_and_bias_as_the_arguments_are_split():
+    inputs = make_inputs(Case("mask_b1ts+bias_1hts", 24, 24, 8, batch=(4,), heads=4, key_heads=2))
+    arrays, static = split_static(inputs)
+    with jax.set_mesh(cpu_mesh(AxisType.Auto)), no_warning():
+        arrays = place(arrays, SPECS)
+        compiled = jit(lambda arrays: differentiate(arrays | static, None)).lower(arrays).compile()
+        assert_matches(compiled(arrays), expect(inputs))
+    assert not gathers(compiled)
+
+
+def lower_masked(spec, implementation=None, **sizes):
+    """The arguments have their heads and features in one axis, so they show only how the batch is split."""
+
+    def attend(x, mask):
+        x = x.reshape(8, 16, 2, 12)
+        return jfa.dot_product_attention(x, x, x, mask=mask, implementation=implementation)
+
+    shardings = jax.NamedSharding(cpu_mesh(AxisType.Auto, **sizes), spec), None
+    x, mask = np.ones((8, 16, 24), np.float32), np.ones((8, 1, 16, 16), bool)
+    return jax.jit(attend, in_shardings=shardings).lower(x, mask)
+
+
+def test_heads_that_an_auto_mesh_would_gather_warn():
+    for spec, sizes in ((SPLIT, {}), (P(None, None, "model"), {"model": 2})):
+        with warns_of_gather("dot_product_attention.*heads.*mask or bias.*Explicit"):
+            lower_masked(spec, **sizes)
+    with no_warning():
+        lower_masked(SPLIT, "xla")
+
+
+def test_a_masked_batch_over_the_whole_mesh_is_split_in_silence():
+    with no_warning():
+        assert not gathers(lower_masked(P(("model", "data"))).compile())
+
+
+def test_fewer_rows_and_heads_than_devices_warn():
+    with jax.set_mesh(cpu_mesh(AxisType.Auto)), warns_of_gather("do not divide among the devices"):
+        x = jax.device_put(np.ones((1, 16, 2, 8), np.float32), P(None, "data", "model"))
+        jax.jit(jfa.dot_product_attention).lower(x, x, x)
 
 
 def test_gradient_inside_shard_map_sums_what_devices_share():
