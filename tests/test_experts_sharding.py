@@ -1,7 +1,6 @@
 """`MixtureOfExperts` on 8 CPU devices equals one device, and gathers no weights."""
 
 import functools
-import re
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ import pytest
 from flax import nnx
 from jax import P
 from jax.sharding import AxisType
+from meshes import cpu_mesh, gathers, no_warning, warns_of_gather
 
 from jax_flashattn.nnx import MixtureOfExperts
 
@@ -43,22 +43,28 @@ def expected():
 
 
 def mesh_of(axis_type):
-    return jax.make_mesh((2, 4), ("data", "experts"), (axis_type,) * 2, devices=jax.devices("cpu"))
+    return cpu_mesh(axis_type, data=2, experts=4)
 
 
 def param_specs(expert_axis):
     return nnx.State({name: P() if name == "router" else P(expert_axis) for name in PARAMS})
 
 
-def check(function, axis_type, tokens, expert_axis):
+def width_specs(up, down):
+    """For the kernels, [E, D, 2, F] and [E, F, D]. A bias lacks their second axis."""
+    specs = {name: {"kernel": x, "bias": P(x[0], *x[2:])} for name, x in (("up", up), ("down", down))}
+    return nnx.State({"router": P(), **specs})
+
+
+def check(function, axis_type, tokens, specs):
     """Returns the shapes that were all-gathered."""
     one_device = expected()
-    with jax.set_mesh(mesh_of(axis_type)):
-        arguments = jax.device_put((PARAMS, X), (param_specs(expert_axis), tokens))
+    with jax.set_mesh(mesh_of(axis_type)), no_warning():
+        arguments = jax.device_put((PARAMS, X), (specs, tokens))
         compiled = results_of(function).lower(*arguments).compile()
         actual = compiled(*arguments)
     jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-4), actual, one_device)
-    return set(re.findall(r"\[([\d,]*)\]\S* all-gather", compiled.as_text()))
+    return gathers(compiled)
 
 
 each_axis_type = pytest.mark.parametrize(
@@ -70,24 +76,75 @@ POOLED_TOKENS_AND_LOGITS = {"24,16", "24,8"}
 
 @each_axis_type
 def test_data_parallel_by_default_gathers_nothing(axis_type):
-    assert not check(apply, axis_type, BOTH, None)
+    assert not check(apply, axis_type, BOTH, param_specs(None))
 
 
 @each_axis_type
 def test_expert_parallel_gathers_only_tokens_along_its_own_axis(axis_type):
     options = {"expert_axis": "experts"} if axis_type == AxisType.Auto else {}
-    assert check(functools.partial(apply, **options), axis_type, BOTH, "experts") == POOLED_TOKENS_AND_LOGITS
+    gathered = check(functools.partial(apply, **options), axis_type, BOTH, param_specs("experts"))
+    assert gathered == POOLED_TOKENS_AND_LOGITS
 
 
 def test_tokens_replicated_over_the_experts_are_not_gathered():
     function = functools.partial(apply, token_sharding=P(None, "data"), expert_axis="experts")
-    assert not check(function, AxisType.Auto, P(None, "data"), "experts")
+    assert not check(function, AxisType.Auto, P(None, "data"), param_specs("experts"))
 
 
 def test_inside_shard_map():
     function = functools.partial(apply, token_sharding=BOTH, expert_axis="experts")
     function = jax.shard_map(function, in_specs=(param_specs("experts"), BOTH), out_specs=(BOTH, P()))
-    assert check(function, AxisType.Auto, BOTH, "experts") == POOLED_TOKENS_AND_LOGITS
+    assert check(function, AxisType.Auto, BOTH, param_specs("experts")) == POOLED_TOKENS_AND_LOGITS
+
+
+HIDDEN = width_specs(P(None, None, None, "experts"), P(None, "experts"))
+FEATURES = width_specs(P(None, "experts"), P(None, None, "experts"))
+
+
+def test_explicit_split_of_the_hidden_width_gathers_nothing():
+    assert not check(apply, AxisType.Explicit, P("data"), HIDDEN)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("tokens", "specs"),
+    [
+        (P(), HIDDEN),
+        (P("data"), FEATURES),
+        (P("data"), width_specs(P("data", None, None, "experts"), P("data", "experts"))),
+    ],
+    ids=["whole_tokens", "features", "experts_and_hidden"],
+)
+def test_other_explicit_splits_gather_no_weights(tokens, specs):
+    assert all(
+        shape.count(",") < 2 or shape.endswith(",6,16")
+        for shape in check(apply, AxisType.Explicit, tokens, specs)
+    )
+
+
+@pytest.mark.parametrize(
+    ("axis_type", "specs", "options", "message"),
+    [
+        (AxisType.Auto, param_specs("experts"), {}, "Pass expert_axis"),
+        (AxisType.Auto, HIDDEN, {}, "Explicit axes"),
+        (AxisType.Auto, HIDDEN, {"expert_axis": "data"}, "Explicit axes"),
+        (AxisType.Explicit, HIDDEN, {}, r"an expert is split over \['experts'\].*reshard"),
+    ],
+    ids=["auto_experts", "auto_hidden", "auto_hidden_with_expert_axis", "explicit_axis_of_the_tokens"],
+)
+def test_gathering_the_weights_warns(axis_type, specs, options, message):
+    mesh = mesh_of(axis_type)
+    with jax.set_mesh(mesh):
+        arguments = jax.device_put((PARAMS, X), (specs, BOTH))
+    for context in (mesh, None):
+        with jax.set_mesh(context), warns_of_gather(f"MixtureOfExperts.*{message}"):
+            jax.jit(functools.partial(apply, **options)).lower(*arguments)
+
+
+def test_mesh_known_only_to_jit_warns():
+    sharding = jax.NamedSharding(mesh_of(AxisType.Auto), BOTH)
+    with warns_of_gather("grouped_matmul"):
+        jax.jit(apply, in_shardings=(None, sharding)).lower(PARAMS, X)
 
 
 @pytest.mark.parametrize(

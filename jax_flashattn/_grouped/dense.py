@@ -7,9 +7,12 @@ from typing import Any
 import jax
 from jax.typing import DTypeLike
 
-from .._ffi import Implementation
-from .activations import Activation
-from .matmul import grouped_matmul
+from .._arguments import as_floats
+from .._ffi import Implementation, check_implementation
+from .._precision import as_precision
+from . import sharding
+from .activations import Activation, check_activation
+from .matmul import group_operands
 
 
 def check_counts(**counts: object) -> None:
@@ -49,14 +52,15 @@ def apply(
     implementation: Implementation,
     group_offset: jax.Array | int | None = None,
 ) -> jax.Array:
+    check_activation(activation)
+    check_implementation(implementation)
     if x.ndim != 2 or x.shape[1] != kernel.shape[1]:
         raise ValueError(f"x has shape {x.shape}; expected [rows, {kernel.shape[1]}]")
-    return grouped_matmul(
-        x,
-        jax.lax.collapse(kernel, 2),
-        group_sizes,
-        bias=None if bias is None else jax.lax.collapse(bias, 1),
+    operands = {"lhs": as_floats("x", x), "rhs": kernel} | ({} if bias is None else {"bias": bias})
+    return sharding.product(
+        operands | group_operands(group_sizes, group_offset, len(kernel)),
         activation=activation,
-        group_offset=group_offset,
+        out_dtype=x.dtype,
+        precision=as_precision(None),
         implementation=implementation,
     )

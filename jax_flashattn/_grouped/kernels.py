@@ -19,7 +19,9 @@ _OUTER_PRODUCT = Handler("jfa_grouped_outer_product")
 _ALIGNMENT = 8  # The kernels copy rows in runs of 16 bytes.
 
 
-def obstacle(operands: Mapping[str, ShapedArray], *, out_dtype: jnp.dtype, **_: Any) -> Obstacle | None:
+def obstacle(
+    operands: Mapping[str, ShapedArray], *, out_dtype: jnp.dtype, precision: Any = None, **_: Any
+) -> Obstacle | None:
     dtype = operands["lhs"].dtype
     if found := dtype_obstacle(dtype):
         return found
@@ -28,6 +30,8 @@ def obstacle(operands: Mapping[str, ShapedArray], *, out_dtype: jnp.dtype, **_: 
             f"preferred_element_type is {out_dtype.name} for {dtype.name} inputs",
             f"Ask for {dtype.name} or float32",
         )
+    if getattr(precision, "accumulation_type", None) == jnp.float64:
+        return Obstacle(f"precision is {precision}, which sums in float64", "The kernels sum in float32")
     # One dtype's kernels are built all together or not at all.
     return missing_kernel("grouped_gemm", f"{dtype.name}/product")
 

@@ -5,19 +5,25 @@ import contextlib
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from .._arguments import FLOAT_NAMES, FLOATS, as_array, as_counts, as_floats, shaped
-from .._ffi import Implementation, check_implementation, vary_together
+from .._ffi import Implementation, check_implementation
+from .._precision import as_precision
+from . import sharding
 from .activations import Activation, check_activation
 from .groups import accumulator_dtype
-from .primitives import PRODUCT
 
 
 def grouped_matmul(
     lhs: ArrayLike,
     rhs: ArrayLike,
     group_sizes: ArrayLike,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    group_offset: ArrayLike | None = None,
+    out_sharding: jax.NamedSharding | jax.P | None = None,
     *,
     bias: ArrayLike | None = None,
     c: ArrayLike | None = None,
@@ -25,8 +31,6 @@ def grouped_matmul(
     beta: ArrayLike = 1.0,
     activation: Activation = None,
     transpose_rhs: bool = False,
-    group_offset: ArrayLike | None = None,
-    preferred_element_type: DTypeLike | None = None,
     implementation: Implementation = None,
 ) -> jax.Array:
     """Multiplies consecutive groups of rows, each by a matrix of its own, as `jax.lax.ragged_dot` does.
@@ -40,8 +44,15 @@ def grouped_matmul(
 
     Args:
         lhs: [M, K].
-        rhs: [G, K, N], or [G, N, K] with `transpose_rhs`, in the dtype of `lhs`.
+        rhs: [G, K, N], or [G, N, K] with `transpose_rhs`. If its dtype is not that of `lhs`, both are cast
+            to the result's.
         group_sizes: int[G], read on the device. A negative size counts as 0, and groups are cut off at row M.
+        precision: As for `jax.lax.dot`. The kernels' products of 16-bit operands are exact at any setting.
+        preferred_element_type: The result's dtype; by default the operands', or that with the wider range.
+        group_offset: If given, `rhs`, `bias`, `alpha` and `beta` hold only the G groups that start at this
+            index of a longer `group_sizes`. It may be traced.
+        out_sharding: The result's sharding on an Explicit mesh; by default its rows are split as those of
+            `lhs`, and its columns as those of `rhs`.
         bias: [G, N] or [N].
         c: [M, N]. Where `beta` is 0, it reaches no result but the gradient of `beta`.
         alpha: A scalar or [G].
@@ -49,9 +60,6 @@ def grouped_matmul(
         activation: "relu", "gelu" (the tanh form), "silu", or "swiglu": silu of the first half of the columns
             times the second half.
         transpose_rhs: Whether `rhs` is [G, N, K].
-        group_offset: If given, `rhs`, `bias`, `alpha` and `beta` hold only the G groups that start at this
-            index of a longer `group_sizes`. It may be traced.
-        preferred_element_type: The result's dtype; by default that of `lhs`.
         implementation: "cutlass" for the kernels or an error, "xla" for the portable path, None for the
             kernels where they can serve.
 
@@ -66,9 +74,11 @@ def grouped_matmul(
     num_groups, columns = _check_matrices(lhs, rhs, transpose_rhs)
     if activation == "swiglu" and columns % 2:
         raise ValueError(f"rhs has {columns} output columns; expected an even number for activation='swiglu'")
-    out_dtype = lhs.dtype if preferred_element_type is None else _result_dtype(preferred_element_type)
+    out_dtype = _result_dtype(lhs, rhs, preferred_element_type)
+    if lhs.dtype != rhs.dtype:
+        lhs, rhs = lhs.astype(out_dtype), rhs.astype(out_dtype)
 
-    operands = {"lhs": lhs, "rhs": rhs, **_group_operands(group_sizes, group_offset, num_groups)}
+    operands = {"lhs": lhs, "rhs": rhs, **group_operands(group_sizes, group_offset, num_groups)}
     if not (isinstance(alpha, int | float) and alpha == 1):
         operands["alpha"] = _scale("alpha", alpha, num_groups, lhs.dtype)
     beta = _scale("beta", beta, num_groups, lhs.dtype)
@@ -80,19 +90,31 @@ def grouped_matmul(
             bias = jnp.broadcast_to(bias.astype(accumulator_dtype(lhs.dtype)), (num_groups, columns))
         operands["bias"] = bias
 
-    return PRODUCT(
-        vary_together(operands),
-        implementation=implementation,
+    out = sharding.product(
+        operands,
         activation=activation,
-        transpose_rhs=bool(transpose_rhs),
         out_dtype=out_dtype,
-        keep_preactivation=False,
-        # Read now: the portable path is traced at lowering, when the caller's context may have ended.
-        precision=jax.config.values["jax_default_matmul_precision"],
-    )["out"]
+        precision=as_precision(precision),
+        implementation=implementation,
+        transpose_rhs=bool(transpose_rhs),
+    )
+    return out if out_sharding is None else _reshard(out, out_sharding)
 
 
-def _result_dtype(requested: DTypeLike) -> jnp.dtype:
+def _reshard(out: jax.Array, out_sharding: jax.NamedSharding | jax.P) -> jax.Array:
+    if not isinstance(out_sharding, jax.NamedSharding | jax.P):
+        raise TypeError(f"out_sharding is {out_sharding!r}; expected a PartitionSpec or a NamedSharding")
+    try:
+        return jax.sharding.reshard(out, out_sharding)
+    except ValueError as error:
+        raise ValueError(
+            f"out_sharding is {out_sharding}; expected Explicit mesh axes that divide {out.shape}. {error}"
+        ) from error
+
+
+def _result_dtype(lhs: jax.Array, rhs: jax.Array, requested: DTypeLike | None) -> jnp.dtype:
+    if requested is None:  # XLA's rule, not NumPy's: bfloat16 with float16 gives bfloat16.
+        return max(lhs.dtype, rhs.dtype, key=lambda dtype: (jnp.finfo(dtype).maxexp, jnp.finfo(dtype).nmant))
     with contextlib.suppress(TypeError):
         if jnp.dtype(requested) in FLOATS:
             return jax.dtypes.canonicalize_dtype(requested)
@@ -106,14 +128,10 @@ def _check_matrices(lhs: jax.Array, rhs: jax.Array, transpose_rhs: bool) -> tupl
     axes = "[G, N, K], as transpose_rhs is set," if transpose_rhs else "[G, K, N]"
     if rhs.ndim != 3 or rhs.shape[2 if transpose_rhs else 1] != lhs.shape[1]:
         raise ValueError(f"rhs has shape {rhs.shape}; expected {axes} with K = {lhs.shape[1]}, as in lhs")
-    if rhs.dtype != lhs.dtype:
-        raise TypeError(f"rhs has dtype {rhs.dtype.name}; expected {lhs.dtype.name}, the dtype of lhs")
     return rhs.shape[0], rhs.shape[1 if transpose_rhs else 2]
 
 
-def _group_operands(
-    group_sizes: ArrayLike, offset: ArrayLike | None, num_groups: int
-) -> dict[str, jax.Array]:
+def group_operands(group_sizes: ArrayLike, offset: ArrayLike | None, num_groups: int) -> dict[str, jax.Array]:
     sizes = as_counts("group_sizes", group_sizes)
     if offset is None:
         return {"group_sizes": shaped("group_sizes", sizes, {"[G]": (num_groups,)})}

@@ -10,9 +10,12 @@ import jax
 from jax import P, lax
 from jax.sharding import AbstractMesh
 
+from .._ffi import Obstacle, mesh_axes, warn_of_gather, watch_weights
 
-def _axes(spec: Any) -> tuple[str, ...]:
-    return tuple(jax.tree.leaves(tuple(spec)))
+_HIDDEN_SPLIT = Obstacle(
+    "Auto mesh axes split the experts' weights in a way that the call does not name",
+    "Pass expert_axis if they split the experts; to split their width, give the mesh Explicit axes",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +23,8 @@ class ExpertLayout:
     """Which mesh axes split the tokens, and which one the experts.
 
     The devices along `expert_axis` pool their tokens, each runs its own experts on the pool, and the partial
-    results are summed back to their owners. No weight moves, and there is room for any routing.
+    results are summed back to their owners. No weight moves, and there is room for any routing. Other
+    Explicit axes that split the experts' matrices are left to the grouped products.
     """
 
     mesh: AbstractMesh
@@ -42,7 +46,7 @@ class ExpertLayout:
             raise ValueError(
                 f"token_sharding is {tokens!r}; expected a PartitionSpec for the axes {x.shape[:-1]} of x"
             )
-        for name, axes in (("token_sharding", _axes(tokens)), ("expert_axis", _axes([expert_axis]))):
+        for name, axes in (("token_sharding", mesh_axes(*tokens)), ("expert_axis", mesh_axes(expert_axis))):
             if unknown := set(axes) - set(mesh.axis_names):
                 raise ValueError(
                     f"{name} names {unknown}; expected axes of the current mesh, {mesh.axis_names}"
@@ -63,17 +67,17 @@ class ExpertLayout:
 
     @property
     def token_axes(self) -> tuple[str, ...]:
-        return _axes(self.tokens)
+        return mesh_axes(*self.tokens)
 
     @property
     def _unsplit_axes(self) -> frozenset[str]:
         """The axes that no enclosing `shard_map` has split yet."""
-        return frozenset(_axes([*self.tokens, self.expert_axis])) - set(self.mesh.manual_axes)
+        return frozenset(mesh_axes(*self.tokens, self.expert_axis)) - set(self.mesh.manual_axes)
 
     def _check_divides(self, x: jax.Array, kernel: jax.Array) -> None:
         sizes = [("x", size, axes) for size, axes in zip(x.shape, self.tokens, strict=False)]
         for name, size, axes in (*sizes, ("the experts' kernel", len(kernel), self.expert_axis)):
-            shards = math.prod(self.mesh.shape[axis] for axis in self._unsplit_axes & set(_axes([axes])))
+            shards = math.prod(self.mesh.shape[axis] for axis in self._unsplit_axes & set(mesh_axes(axes)))
             if size % shards:
                 raise ValueError(
                     f"{name} has an axis of {size}; expected a multiple of {shards}, to split over {axes!r}"
@@ -82,21 +86,43 @@ class ExpertLayout:
     def on_each_device(self, function: Callable[..., Any], x: jax.Array, shared: Any, experts: Any) -> Any:
         """`function(self, x, shared, experts)`, which gives (y, loss), on each device's x and experts."""
         function = functools.partial(function, self)
-        if not self._unsplit_axes:
+        if self.mesh.empty:
             return function(x, shared, experts)
-
-        def unsplit(spec: P) -> P:
-            return P(*(tuple(a for a in _axes([axes]) if a in self._unsplit_axes) or None for axes in spec))
-
-        arguments, specs = (x, shared, experts), (unsplit(self.tokens), P(), unsplit(P(self.expert_axis)))
-        if self.mesh.explicit_axes:
-            shardings = tuple(jax.NamedSharding(self.mesh, spec) for spec in specs)
-            arguments = jax.sharding.reshard(arguments, shardings)
-        axes = frozenset(self.mesh.axis_names) - set(self.mesh.manual_axes)
         with jax.sharding.use_abstract_mesh(self.mesh):
-            return jax.shard_map(function, in_specs=specs, out_specs=(specs[0], P()), axis_names=axes)(
-                *arguments
-            )
+            tokens, first = self._unsplit(self.tokens), self._unsplit(P(self.expert_axis))
+            width_axes = self._width_axes(experts)
+            if self.mesh.explicit_axes:
+                x = self._place("x", x, tokens)
+                shared = jax.tree.map(lambda w: self._place("the router", w, P()), shared)
+                experts = jax.tree.map(lambda w: self._place("an expert", w, first, width_axes), experts)
+            if self._unsplit_axes:
+                for kernel in (w for w in jax.tree.leaves(experts) if w.ndim > 2):
+                    x = watch_weights(x, kernel, mesh_axes(*first), "MixtureOfExperts", _HIDDEN_SPLIT)
+                function = jax.shard_map(
+                    function,
+                    in_specs=(tokens, P(), first),
+                    out_specs=(tokens, P()),
+                    axis_names=self._unsplit_axes | set(self.mesh.auto_axes),
+                )
+            y, loss = function(x, shared, experts)
+            return jax.sharding.reshard(y, jax.typeof(x).sharding) if width_axes else y, loss
+
+    def _unsplit(self, spec: P) -> P:
+        return P(*(tuple(a for a in mesh_axes(axes) if a in self._unsplit_axes) or None for axes in spec))
+
+    def _width_axes(self, experts: Any) -> frozenset[str]:
+        specs = (jax.typeof(w).sharding.spec[1:] for w in jax.tree.leaves(experts))
+        return frozenset(mesh_axes(*map(tuple, specs))) - self._unsplit_axes
+
+    def _place(self, name: str, x: jax.Array, leading: P, kept: frozenset[str] = frozenset()) -> jax.Array:
+        """Splits the first axes of `x` as `leading` says, and the others only over the `kept` mesh axes."""
+        given = jax.typeof(x).sharding.spec
+        others = [tuple(a for a in mesh_axes(axes) if a in kept) or None for axes in given[len(leading) :]]
+        lost = {a for a in mesh_axes(*given) if self.mesh.shape[a] > 1} - {*mesh_axes(*leading, *others)}
+        if lost:
+            reason = f"{name} is split over {sorted(lost)}, and the layer needs it whole along those axes"
+            warn_of_gather("MixtureOfExperts", Obstacle(reason, "Reshard it first with jax.sharding.reshard"))
+        return jax.sharding.reshard(x, P(*leading, *others))
 
     # These run on each device.
 
@@ -113,4 +139,4 @@ class ExpertLayout:
 
     @property
     def _pools(self) -> bool:
-        return bool(set(_axes([self.expert_axis])) & set(self.token_axes))
+        return bool(set(mesh_axes(self.expert_axis)) & set(self.token_axes))

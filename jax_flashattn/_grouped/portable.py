@@ -76,7 +76,7 @@ def product(
     transpose_rhs: bool,
     out_dtype: jnp.dtype,
     keep_preactivation: bool,
-    precision: str | None,
+    precision: lax.PrecisionLike,
 ) -> Arrays:
     lhs, rhs = operands["lhs"], operands["rhs"]
     rows, columns = lhs.shape[0], rhs.shape[1 if transpose_rhs else 2]
@@ -110,7 +110,7 @@ def product(
 
 @_over_batch_axes
 def outer_product(
-    operands: Arrays, *, num_groups: int, out_dtype: jnp.dtype, precision: str | None
+    operands: Arrays, *, num_groups: int, out_dtype: jnp.dtype, precision: lax.PrecisionLike
 ) -> Arrays:
     lhs, rhs = operands["lhs"], operands["rhs"]
     wide = accumulator_dtype(lhs.dtype)

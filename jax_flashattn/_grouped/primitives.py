@@ -64,6 +64,7 @@ PRODUCT = Operator(
     kernel=kernels.product,
     obstacle=kernels.obstacle,
     broadcastable={"rhs"},
+    has_weights=True,
 )
 
 OUTER_PRODUCT = Operator(
@@ -74,6 +75,7 @@ OUTER_PRODUCT = Operator(
     portable=portable.outer_product,
     kernel=kernels.outer_product,
     obstacle=kernels.obstacle,
+    has_weights=True,
 )
 
 

@@ -223,15 +223,6 @@ def test_mapped_axis_may_be_sharded(axis_type):
         assert_close(gradient, first[name] + second[name], jnp.bfloat16, name, term_sizes.get(name, 0))
 
 
-def test_sharded_rows_are_refused():
-    operands, *_ = random_case([3, 5], 8, 8)
-    with (
-        cpu_mesh(jax.sharding.AxisType.Explicit),
-        pytest.raises(ValueError, match=r"row axis of lhs.*shard_map"),
-    ):
-        jax.jit(jfa.grouped_matmul)(jax.device_put(operands.pop("lhs"), jax.P("x")), **operands)
-
-
 def test_export_with_a_symbolic_number_of_rows():
     operands, cotangent, _ = random_case([130, 0, 21], 8, 8)
     lhs = jax.ShapeDtypeStruct(jax.export.symbolic_shape("m, 8"), jnp.bfloat16)
