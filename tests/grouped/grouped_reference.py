@@ -78,15 +78,17 @@ def product_error(a, a_error, b):
 
 def reference(operands, cotangent, activation=None, transpose_rhs=False):
     """Returns the output and each gradient by name, and for `alpha` and `beta` the size of their terms."""
-    values, _, term_sizes = _values_and_errors(operands, cotangent, activation, transpose_rhs)
+    values, _, term_sizes = values_and_errors(operands, cotangent, activation, transpose_rhs)
     return values, term_sizes
 
 
 def expect(operands, cotangent, options):
     """The same as `Expected`, with a bound for each element."""
-    values, errors, _ = _values_and_errors(
-        operands, cotangent, options.get("activation"), options.get("transpose_rhs")
-    )
+    values, errors, _ = values_and_errors(operands, cotangent, **options)
+    return with_last_rounding(values, errors, operands, options)
+
+
+def with_last_rounding(values, errors, operands, options):
     dtypes = {name: operands[name].dtype for name in values if name != "out"}
     dtypes["out"] = options.get("preferred_element_type", operands["lhs"].dtype)
 
@@ -97,7 +99,8 @@ def expect(operands, cotangent, options):
     return {name: Expected(x, bound(name)) for name, x in values.items()}
 
 
-def _values_and_errors(operands, cotangent, activation, transpose_rhs):
+def values_and_errors(operands, cotangent, activation=None, transpose_rhs=False, **_):
+    """What `reference` returns, and between them a bound for each element before it is stored."""
     x = {name: np.asarray(operands[name], np.float64) for name in DIFFERENTIABLE if name in operands}
     lhs, rhs = x["lhs"], x["rhs"].swapaxes(1, 2) if transpose_rhs else x["rhs"]
     count, _, columns = rhs.shape
@@ -199,15 +202,13 @@ def assert_rounded_once(actual, expected):
 
 
 def assert_matches(actual, operands, cotangent, options):
-    shape_options = {name: options[name] for name in ("activation", "transpose_rhs") if name in options}
-    expected, term_sizes = reference(operands, cotangent, **shape_options)
-    assert actual.keys() == expected.keys()
+    expected, errors, term_sizes = values_and_errors(operands, cotangent, **options)
+    assert_within_bounds(actual, with_last_rounding(expected, errors, operands, options))
     assert actual["out"].dtype == options.get("preferred_element_type", operands["lhs"].dtype)
     assert_rounded_once(actual["out"], expected.pop("out"))
     for name, gradient in expected.items():
         assert actual[name].dtype == operands[name].dtype
         assert_close(actual[name], gradient, operands["lhs"].dtype, name, term_sizes.get(name, 0))
-    assert_within_bounds(actual, expect(operands, cotangent, options))
 
 
 def check(implementation, operands, cotangent, options):

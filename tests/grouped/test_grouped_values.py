@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from element_bounds import mismatch
 from grouped_reference import (
     assert_matches,
     assert_rounded_once,
     check,
     differentiate,
+    expect,
     random_case,
     reference,
 )
@@ -146,18 +148,40 @@ def test_bias_is_per_group(implementation):
     np.testing.assert_array_equal(out, np.repeat(bias, sizes, axis=0), strict=True)
 
 
-@pytest.mark.parametrize("activation", ["relu", "gelu", "silu"])
-def test_activations_at_extremes(implementation, activation):
-    z = np.float32([[-1e30, -200, -20, 0, 20, 200, 1e30, np.nan]])
-    lhs, rhs = np.zeros((1, 8), jnp.bfloat16), np.zeros((1, 8, 8), jnp.bfloat16)
-    options = {
-        "activation": activation,
-        "preferred_element_type": "float32",
-        "implementation": implementation,
-    }
-    np.testing.assert_allclose(
-        jfa.grouped_matmul(lhs, rhs, [1], bias=z, **options), np.maximum(z, 0), 1e-6, 1e-6
+@pytest.mark.parametrize("result", ["float32", "bfloat16"])  # On Hopper, 16 bits take the hardware's tanh.
+@pytest.mark.parametrize("activation", ["relu", "gelu", "silu", "swiglu"])
+def test_activations_at_extremes(implementation, activation, result):
+    extremes = np.float32([-(2.0**100), -200, -20, 0, 20, 200, 2.0**100, np.nan])
+    z = np.concatenate([extremes, np.linspace(-12, 12, 504, dtype=np.float32)])
+    bias = np.concatenate([z, np.ones_like(z)]) if activation == "swiglu" else z
+    operands, cotangent, options = random_case(
+        [1], 8, len(bias), activation=activation, preferred_element_type=result
     )
+    operands |= {"lhs": np.zeros_like(operands["lhs"]), "bias": bias}
+    out = np.asarray(jfa.grouped_matmul(**operands, **options, implementation=implementation), np.float32)
+    atol = 1e-6 if result == "float32" else 5e-6 * 20  # That tanh's error at 20.
+    np.testing.assert_allclose(out[0, :8], np.maximum(extremes, 0), 1e-6, atol)
+    with np.errstate(all="ignore"):
+        assert not mismatch(out, expect(operands, cotangent, options)["out"])
+
+
+@pytest.mark.parametrize("name", ["out", "lhs", "rhs", "bias", "c", "alpha", "beta"])
+def test_bounds_catch_a_row_in_the_wrong_group(name):
+    operands, cotangent, options = random_case(
+        [60, 40], 64, 64, extras="bias alpha beta c", activation="gelu"
+    )
+    wrong = expect(operands | {"group_sizes": [61, 39]}, cotangent, options)[name].value
+    assert mismatch(wrong, expect(operands, cotangent, options)[name])
+
+
+def test_bounds_catch_a_fault_in_a_group_of_small_weights():
+    operands, cotangent, options = random_case([60, 40], 64, 64)
+    operands["rhs"][1] /= 1024
+    actual = {name: x.astype(jnp.bfloat16) for name, x in reference(operands, cotangent)[0].items()}
+    assert_matches(actual, operands, cotangent, options)
+    actual["lhs"][60:] *= 2
+    with pytest.raises(AssertionError, match="lhs: 2560 of 6400 wrong"):
+        assert_matches(actual, operands, cotangent, options)
 
 
 def test_group_offset(implementation):

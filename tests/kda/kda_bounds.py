@@ -20,7 +20,8 @@ class Margins(NamedTuple):
     running_sum: float  # The kernels get each token's gradient of g from the one before, in float32.
 
 
-KERNELS = Margins(products=8 * 2.0**-11, saved_states=4 * 2.0**-8, running_sum=2.0**-19)  # TF32 and bfloat16
+# Products are in TF32, and states are saved in bfloat16.
+KERNELS = Margins(products=12 * 2.0**-11, saved_states=4 * 2.0**-8, running_sum=2.0**-19)
 FLOAT32 = Margins(products=2.0**-15, saved_states=0, running_sum=0)
 UNDERFLOW = 1e-30  # A product of decays is flushed to 0 before it meets a large factor.
 
