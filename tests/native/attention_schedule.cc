@@ -23,10 +23,53 @@ std::mt19937 generator(0);
 int between(int low, int high) { return std::uniform_int_distribution<int>(low, high)(generator); }
 int one_of(std::initializer_list<int> values) { return values.begin()[between(0, values.size() - 1)]; }
 
+// Runs of random length, as in packed rows. An id may return, and may be missing on the other side.
+std::vector<int32_t> draw_segments(const Problem& p, int length) {
+  std::vector<int32_t> ids;
+  for (int batch = 0; batch < p.batch; ++batch) {
+    std::vector<int32_t> row;
+    const int longest = one_of({3, 100, 400, 3000});
+    while (int(row.size()) < length) row.insert(row.end(), between(1, longest), between(-1, 2));
+    for (int head = 0; head < p.kv_heads; ++head) ids.insert(ids.end(), row.begin(), row.begin() + length);
+  }
+  return ids;
+}
+
+bool share_segment(const Problem& p, int batch, int query, int key) {
+  return !p.query_segments || p.query_segments[batch * p.kv_heads * p.queries + query] ==
+                                  p.key_segments[batch * p.kv_heads * p.keys + key];
+}
+
+int exact_reaches, loose_reaches;
+
+// What reach.cuh finds on the device, from the definition of `Reach`. `match` takes a batch, row and column.
+template <class Schedule, class Match>
+std::vector<Reach> find_reaches(const Problem& p, const Schedule& schedule, Match match) {
+  std::vector<Reach> reaches;
+  for (int i = 0; p.query_segments && i < p.batch * schedule.positions; ++i) {
+    const int batch = i / schedule.positions;
+    const Band band = schedule.band(p, batch);
+    const int first_row = schedule.first_row(p, band, i % schedule.positions);
+    const Range rows = band.rows & Range{first_row, first_row + schedule.tile_rows};
+    const Range columns = band.seen_by_any(rows);
+    Range reached{0, 0};
+    int matches = 0;
+    for (int column = columns.begin; column < columns.end; ++column) {
+      for (int row = rows.begin; row < rows.end; ++row) {
+        if (match(batch, row, column)) reached = {matches++ ? reached.begin : column, column + 1};
+      }
+    }
+    reaches.push_back({reached, matches == rows.size() * reached.size()});
+    if (matches) ++(reaches.back().exact ? exact_reaches : loose_reaches);
+  }
+  return reaches;
+}
+
 bool is_visible(const Problem& p, int batch, int query, int key) {
   const int32_t* bounds = p.bounds ? p.bounds + batch * p.kv_heads * 3 : nullptr;
   if (query < 0 || query >= p.queries || key < 0 || key >= p.keys) return false;
   if (bounds && (query >= bounds[0] || key >= bounds[1])) return false;
+  if (!share_segment(p, batch, query, key)) return false;
   const int64_t position = int64_t{query} + (bounds ? bounds[2] : 0);
   return (p.window_left < 0 || key >= position - p.window_left) &&
          (p.window_right < 0 || key <= position + p.window_right);
@@ -58,14 +101,18 @@ class Tally {
   std::vector<uint8_t> uses_;
 };
 
-// Calls f(column) for the columns of a row that the kernel leaves unmasked.
-template <class F>
-void for_each_kept(const Tile& tile, int row, Range unmasked, int block_columns, F f) {
+// Calls f(column) for the columns of a row that the kernel leaves unmasked. Only a block that needs a mask
+// has its ids compared, by `match(column)`.
+template <class Match, class F>
+void for_each_kept(const Tile& tile, int row, Range unmasked, int block_columns, Match match, F f) {
   for (int block = 1; block <= tile.blocks; ++block) {
     const Range columns{tile.columns_end - block * block_columns,
                         tile.columns_end - (block - 1) * block_columns};
-    const Range kept = unmasked.contains(columns) ? columns : columns & tile.band.seen_by(row);
-    for (int column = kept.begin; column < kept.end; ++column) f(column);
+    const bool masked = !unmasked.contains(columns);
+    const Range kept = masked ? columns & tile.band.seen_by(row) : columns;
+    for (int column = kept.begin; column < kept.end; ++column) {
+      if (!masked || !tile.compare_segments || match(column)) f(column);
+    }
   }
 }
 
@@ -73,10 +120,12 @@ long check_forward(const Problem& p, int multiprocessors) {
   const int groups = between(2, 3), block = one_of({48, 80, 128});
   const ForwardSchedule schedule(p, 64 * groups, block, multiprocessors);
   CHECK(schedule.positions <= max_tiles(p.queries));
+  const auto reaches = find_reaches(
+      p, schedule, [&](int batch, int query, int key) { return share_segment(p, batch, query, key); });
   Tally tally(p);
   int written = 0;
   for (int index = 0; index < schedule.order.count(); ++index) {
-    Tile tile = schedule.tile(p, nullptr, index);
+    Tile tile = schedule.tile(p, reaches.data(), index);
     tile.find_unmasked(groups, {0, p.queries});
     CHECK(tile.blocks >= 1 && tile.columns_end <= key_length(p, tile.batch));
     // No block is loaded in vain, but for the one of a tile that sees nothing.
@@ -86,8 +135,10 @@ long check_forward(const Problem& p, int multiprocessors) {
       const int query = tile.first_row + row;
       if (query < 0 || query >= p.queries) continue;
       ++written;
-      for_each_kept(tile, query, tile.unmasked[row / 64], block,
-                    [&](int key) { tally.use(tile, tile.members.begin, query, key); });
+      for_each_kept(
+          tile, query, tile.unmasked[row / 64], block,
+          [&](int key) { return share_segment(p, tile.batch, query, key); },
+          [&](int key) { tally.use(tile, tile.members.begin, query, key); });
     }
   }
   CHECK(written == p.batch * p.heads() * p.queries);
@@ -103,8 +154,10 @@ long check_decode(const Problem& p, int multiprocessors) {
     const Tile tile = schedule.tile(p, nullptr, index);
     CHECK(tile.blocks >= 1 && tile.columns_end <= key_length(p, tile.batch));
     for (int row = 0; row < kDecodeRows; ++row) {
-      for_each_kept(tile, row / p.group, {0, 0}, block,
-                    [&](int key) { tally.use(tile, row % p.group, row / p.group, key); });
+      for_each_kept(
+          tile, row / p.group, {0, 0}, block,
+          [&](int key) { return share_segment(p, tile.batch, row / p.group, key); },
+          [&](int key) { tally.use(tile, row % p.group, row / p.group, key); });
     }
   }
   return tally.check();
@@ -127,11 +180,13 @@ long check_backward(const Problem& p, int multiprocessors) {
   const bool reproducible = between(0, 1);
   const BackwardSchedule schedule(p, 128, block, multiprocessors, reproducible);
   CHECK(schedule.positions <= max_tiles(p.keys) && (!reproducible || schedule.parts == 1));
+  const auto reaches = find_reaches(
+      p, schedule, [&](int batch, int key, int query) { return share_segment(p, batch, query, key); });
   Tally tally(p);
   int written = 0;
   std::map<int, int> next_position;  // Reproducible sums would deadlock on any other order.
   for (int index = 0; index < schedule.order.count(); ++index) {
-    Tile tile = schedule.tile(p, nullptr, index);
+    Tile tile = schedule.tile(p, reaches.data(), index);
     tile.find_unmasked(2, Range::everything());
     CHECK(tile.position ==
           next_position[(tile.batch * p.kv_heads + tile.kv_head) * p.group + tile.members.begin]++);
@@ -145,8 +200,10 @@ long check_backward(const Problem& p, int multiprocessors) {
       const int key = tile.first_row + row;
       for (int member = tile.members.begin; member < tile.members.end; ++member) {
         written += key >= 0 && key < p.keys;
-        for_each_kept(tile, key, tile.unmasked[row / 64], block,
-                      [&](int query) { tally.use(tile, member, query, key); });
+        for_each_kept(
+            tile, key, tile.unmasked[row / 64], block,
+            [&](int query) { return share_segment(p, tile.batch, query, key); },
+            [&](int query) { tally.use(tile, member, query, key); });
       }
     }
   }
@@ -158,7 +215,7 @@ long check_backward(const Problem& p, int multiprocessors) {
 
 int main() {
   long visible = 0;
-  for (trial = 0; trial < 400; ++trial) {
+  for (trial = 0; trial < 600; ++trial) {
     const bool decode = trial % 4 == 0;
     Problem p{};
     p.batch = between(1, 2), p.kv_heads = between(1, 2), p.group = one_of({1, 1, 2, 3, 4});
@@ -175,11 +232,15 @@ int main() {
       for (int head = 0; head < p.kv_heads; ++head) bounds.insert(bounds.end(), row, row + 3);
     }
     if (between(0, 2)) p.bounds = bounds.data();
+    const auto query_ids = draw_segments(p, p.queries);
+    const auto key_ids = p.queries == p.keys && between(0, 1) ? query_ids : draw_segments(p, p.keys);
+    if (trial % 3 == 0) p.query_segments = query_ids.data(), p.key_segments = key_ids.data();
     const int multiprocessors = one_of({1, 3, 132});
     visible += decode ? check_decode(p, multiprocessors) : check_forward(p, multiprocessors);
     visible += check_backward(p, multiprocessors);
     p.batch = between(1, 200);
     check_upkeep(BackwardSchedule(p, 128, 64, multiprocessors, between(0, 1)).order, multiprocessors);
   }
+  CHECK(exact_reaches > 30 && loose_reaches > 30);
   std::printf("%ld visible pairs\n", visible);
 }
