@@ -66,14 +66,19 @@ _tangent = _operator(
     ),
 )
 
-# The identity. Only a primitive learns the platform, at lowering, and so can warn on a GPU alone.
+
+def _identity(arrays: Any, **_: Any) -> Any:
+    return arrays
+
+
+# Only a primitive learns the platform, at lowering, and so can warn on a GPU alone.
 warn_on_cuda = _ffi.Operator(
     "jfa_kda_fallback_warning",
     function="chunk_kda",
     whole_axes={"segment_ids": ("T",)},
-    result_types=lambda arrays, obstacle: arrays,
-    portable=lambda arrays, obstacle: arrays,
-    kernel=lambda arrays, obstacle: arrays,  # never chosen
+    result_types=_identity,
+    portable=_identity,
+    kernel=_identity,  # never chosen
     obstacle=lambda arrays, obstacle: obstacle,
 )
 

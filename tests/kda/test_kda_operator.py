@@ -140,6 +140,7 @@ def test_the_gradient_keeps_one_state_for_each_chunk():
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["vmap", "shard_map", "Auto", "Explicit"])
 @pytest.mark.parametrize("dtype", [np.float32, np.float16], ids=["32", "16"])
+@pytest.mark.filterwarnings("error:.*gathers operands")
 def test_rows_and_heads_can_be_split(how, dtype):
     check_split(how, dtype, None)
 
