@@ -33,7 +33,7 @@ class ModelConfig(abc.ABC):
 
     vocab_size: int = field(50257, "tokens in the vocabulary")
     hidden_size: int = field(512, "width of the residual stream")
-    num_hidden_layers: int = field(6, "number of blocks")
+    num_hidden_layers: int = field(6, "number of blocks", below=10_000)
     num_heads: int = field(8, "query heads")
     max_position_embeddings: int = field(1024, "context length", at_least=2)
     norm_eps: float = field(1e-5, "epsilon of the norms")
@@ -89,6 +89,10 @@ class ModelConfig(abc.ABC):
 
     def _export_weights(self, weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         return weights
+
+    def _ignores_stored(self, name: str) -> bool:
+        """Whether a stored tensor is no weight, and is left unread."""
+        return False
 
     def _import_weights(self, stored: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         return stored

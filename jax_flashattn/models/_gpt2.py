@@ -117,10 +117,14 @@ class GPT2Config(ModelConfig):
             for hub, parts, shape in self._hub_tensors()
         }
 
+    def _ignores_stored(self, name: str) -> bool:
+        name = name.removeprefix("transformer.")
+        return bool(_HUB_CAUSAL_MASK.fullmatch(name)) or (
+            self.tie_word_embeddings and name == "lm_head.weight"
+        )
+
     def _import_weights(self, stored: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         stored = {name.removeprefix("transformer."): tensor for name, tensor in stored.items()}
-        if self.tie_word_embeddings:
-            stored.pop("lm_head.weight", None)
         weights: dict[str, np.ndarray] = {}
         for hub, parts, shape in self._hub_tensors():
             *rows, columns = self._hub_shape(hub, shape)
@@ -130,8 +134,7 @@ class GPT2Config(ModelConfig):
                 raise ValueError(f"{hub} {found}; the config expects {expected}.")
             pieces = np.split(stored.pop(hub), len(parts), axis=-1)
             weights |= {part: piece.reshape(shape) for part, piece in zip(parts, pieces, strict=True)}
-        # Whatever else is left, the caller refuses.
-        return weights | {name: x for name, x in stored.items() if not _HUB_CAUSAL_MASK.fullmatch(name)}
+        return weights | stored  # Whatever is left, the caller refuses.
 
     def _hub_shape(self, hub: str, shape: tuple[int, ...]) -> tuple[int, ...]:
         """The hub keeps the heads of attention's tensors merged."""

@@ -6,6 +6,7 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
@@ -68,7 +69,15 @@ class LanguageModel(nnx.Module):
         self.token_embedding = table(config.vocab_size)
         if config.learned_positions:
             self.position_embedding = table(config.max_position_embeddings)
-        self.blocks = nnx.List([Block(config, i, runtime, rngs) for i in range(config.num_hidden_layers)])
+
+        def block(layer: int) -> Block:
+            make = functools.partial(Block, config, layer, runtime)
+            # Under `jit` or `eval_shape`, each key that Flax draws costs a pass over all that has been traced
+            # so far. A trace for each block keeps the total linear in the depth, and draws the same keys.
+            traced = isinstance(self.token_embedding.get_value(), jax.core.Tracer)
+            return nnx.jit(lambda rngs: make(rngs))(rngs) if traced else make(rngs)
+
+        self.blocks = nnx.List([block(layer) for layer in range(config.num_hidden_layers)])
         self.final_norm = config._make_norm(rngs)
         if not config.tie_word_embeddings:
             self.output_embedding = table(config.vocab_size)
@@ -80,7 +89,7 @@ class LanguageModel(nnx.Module):
         """The next token's logits: int[B, T] -> float32[B, T, V].
 
         A run of equal `segment_ids` [B, T] is a text of its own. With `decode`, `tokens` continue those of
-        the earlier calls since `init_cache`.
+        the earlier calls since `init_cache`. A token outside the vocabulary makes its row's logits NaN.
         """
         hidden, _ = self._hidden_states(tokens, segment_ids, None, decode)
         return self._logits(hidden)
@@ -103,15 +112,14 @@ class LanguageModel(nnx.Module):
                 f"targets has shape {jnp.shape(targets)}; expected tokens', {jnp.shape(tokens)}."
             )
         hidden, auxiliary_loss = self._hidden_states(tokens, segment_ids, dropout_key, decode=False)
-        targets = jnp.asarray(targets)
-        known = (targets >= 0) & (targets < self.config.vocab_size)
+        targets = self._token_ids(targets)
         losses = _mesh.on_each_device(
             lambda table, hidden, targets: cross_entropy(hidden, table, targets),
             self._output_table(),
             hidden,
             targets,
         )
-        return jnp.where(known, losses, jnp.nan), auxiliary_loss
+        return jnp.where(targets < self.config.vocab_size, losses, jnp.nan), auxiliary_loss
 
     def init_cache(self, batch_size: int, max_length: int) -> None:
         """Starts an empty cache for `decode=True`, with room for `max_length` tokens."""
@@ -136,9 +144,10 @@ class LanguageModel(nnx.Module):
     def _hidden_states(
         self, tokens: ArrayLike, segment_ids: ArrayLike | None, key: jax.Array | None, decode: bool
     ) -> tuple[jax.Array, jax.Array]:
-        tokens = jnp.asarray(tokens)
-        if tokens.ndim != 2 or not jnp.issubdtype(tokens.dtype, jnp.integer):
-            raise ValueError(f"tokens is {tokens.dtype}{list(tokens.shape)}; expected int[batch, length].")
+        given = jnp.asarray(tokens)
+        if given.ndim != 2 or not jnp.issubdtype(given.dtype, jnp.integer):
+            raise ValueError(f"tokens is {given.dtype}{list(given.shape)}; expected int[batch, length].")
+        tokens = self._token_ids(tokens)
         self._check_length(tokens.shape[1])
         positions, segments = jnp.arange(tokens.shape[1]), None
         if segment_ids is not None:
@@ -146,7 +155,7 @@ class LanguageModel(nnx.Module):
                 raise ValueError("segment_ids came with decode=True; expected one text a row when decoding.")
             if jnp.shape(segment_ids) != tokens.shape:
                 raise ValueError(f"segment_ids has shape {jnp.shape(segment_ids)}; expected {tokens.shape}.")
-            segments = _segment_starts(jnp.asarray(segment_ids))
+            segments = _segment_starts(_unnarrowed(segment_ids))
             positions = positions - segments
         if decode:
             if self.cache_index is None:
@@ -168,6 +177,13 @@ class LanguageModel(nnx.Module):
             auxiliary_losses.append(auxiliary_loss)
         return self.final_norm(x).astype(self.dtype), jnp.mean(jnp.stack(auxiliary_losses))
 
+    def _token_ids(self, ids: ArrayLike) -> jax.Array:
+        """As int32, with `vocab_size` for every id outside the vocabulary: indexing would wrap -1 around."""
+        ids = _unnarrowed(ids)
+        narrow = ids.astype(np.int32)
+        known = (narrow.astype(ids.dtype) == ids) & (narrow >= 0) & (narrow < self.config.vocab_size)
+        return jnp.where(known, narrow, self.config.vocab_size)
+
     def _logits(self, hidden: jax.Array) -> jax.Array:
         table = self._output_table().astype(hidden.dtype)
         return jnp.matmul(hidden, table.T, preferred_element_type=jnp.float32)
@@ -185,9 +201,14 @@ def _name(path: tuple) -> str:
     return ".".join(map(str, path))
 
 
-def _segment_starts(segment_ids: jax.Array) -> jax.Array:
+def _unnarrowed(ids: ArrayLike) -> np.ndarray | jax.Array:
+    """Leaves a NumPy array as it is, since JAX would keep only the low half of a 64-bit id."""
+    return ids if isinstance(ids, np.ndarray) else jnp.asarray(ids)
+
+
+def _segment_starts(segment_ids: np.ndarray | jax.Array) -> jax.Array:
     """For each token, where its run of equal ids begins. That also tells apart two runs that share an id."""
-    changed = segment_ids != jnp.roll(segment_ids, 1, axis=1)
+    changed = jnp.pad(segment_ids[:, 1:] != segment_ids[:, :-1], ((0, 0), (1, 0)))
     return jax.lax.cummax(jnp.where(changed, jnp.arange(segment_ids.shape[1]), 0), axis=1)
 
 

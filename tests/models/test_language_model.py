@@ -1,6 +1,9 @@
 """What all variants share: the loss, remat, the choice of kernels, sampling and saved models."""
 
+import cProfile
 import json
+import pstats
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -61,10 +64,52 @@ def test_the_logits_do_not_limit_the_length():
     assert temporary_bytes(1 << 20) < 1.1 * temporary_bytes(1 << 14)
 
 
-def test_a_target_outside_the_vocabulary_has_no_loss():
+def test_an_id_outside_the_vocabulary_gives_nan():
     model = random_model(tiny_config(GPT2Config), implementation="xla")
-    losses, _ = jax.jit(lambda: model.losses(random_tokens(1, 4), np.array([[-100, 0, 255, 256]])))()
-    assert np.isnan(losses[0]).tolist() == [True, False, False, True]
+    ids = np.array([[0, 255, -1, -100, -256, 256, 2**32, 2**32 + 5]], np.int64).T
+    fine = np.zeros_like(ids)
+    logits, as_token, as_target, as_bytes = jax.jit(
+        lambda: (
+            model(ids),
+            model.losses(ids, fine)[0],
+            model.losses(fine, ids)[0],
+            model.losses(fine, ids.astype(np.uint8))[0],
+        )
+    )()
+    for result in (logits[..., 7], as_token, as_target):
+        assert np.isnan(result[:, 0]).tolist() == [False] * 2 + [True] * 6
+    np.testing.assert_array_equal(as_bytes[:3, 0], np.asarray(as_target)[[0, 1, 1], 0])
+
+
+def test_segment_ids_differ_in_all_64_bits():
+    model, tokens = random_model(tiny_config(GPT2Config), implementation="xla"), random_tokens(2, 4)[[0, 0]]
+    logits = jax.jit(lambda: model(tokens, segment_ids=np.array([[0, 0, 1, 1], [0, 0, 2**32, 2**32]])))()
+    np.testing.assert_allclose(logits[1], logits[0], atol=1e-5)
+
+
+def test_tracing_a_new_model_takes_work_in_proportion_to_its_depth():
+    def calls(layers):
+        config = tiny_config(GPT2Config, num_hidden_layers=layers)
+        with cProfile.Profile() as profile:
+            nnx.eval_shape(lambda: LanguageModel(config, rngs=nnx.Rngs(0)))
+        return pstats.Stats(profile).total_calls
+
+    calls(1)  # Fills JAX's caches.
+    assert calls(12) < 6.5 * calls(2)
+
+
+def test_a_traced_model_draws_the_same_keys(monkeypatch):
+    def some_bits(key, shape, dtype):
+        return jnp.full(shape, jax.random.key_data(key)[0] % 9973, dtype)
+
+    def make():
+        rngs = nnx.Rngs(3)
+        return LanguageModel(tiny_config(MoEConfig, num_hidden_layers=2), rngs=rngs).weights(), rngs.params()
+
+    monkeypatch.setattr(MoEConfig, "_initializer", lambda self, residual=False: some_bits)
+    (traced, next_traced), (eager, next_eager) = jax.jit(make)(), make()
+    jax.tree.map(np.testing.assert_array_equal, traced, eager)
+    assert next_traced == next_eager
 
 
 def test_remat_computes_blocks_again_and_changes_no_gradient():
@@ -100,6 +145,22 @@ def test_sampling_follows_the_tempered_distribution():
     np.testing.assert_allclose(np.bincount(samples[:, 0], minlength=4) / 4000, expected, atol=0.03)
 
 
+def test_a_tiny_temperature_gives_the_greedy_token():
+    model, prompt = random_model(tiny_config(GPT2Config), 1.0, implementation="xla"), random_tokens(8, 2)
+    greedy = jax.jit(lambda: model(prompt))()[:, -1:].argmax(-1)
+    assert greedy.all()
+    for temperature in (1e-6, 2e-38, 1e-39, 1e-300):
+        sampled = generate(model, prompt, 1, temperature=temperature, key=jax.random.key(0))
+        np.testing.assert_array_equal(sampled, greedy)
+
+
+def test_a_traced_prompt_outside_the_vocabulary_gives_no_token():
+    model = random_model(tiny_config(GPT2Config), implementation="xla")
+    tokens = np.asarray(jax.jit(lambda prompt: generate(model, prompt, 2))(np.array([[1], [256], [-1]])))
+    assert tokens[0].min() >= 0
+    assert tokens[1:].tolist() == [[-1, -1], [-1, -1]]
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -110,6 +171,9 @@ def test_sampling_follows_the_tempered_distribution():
         (lambda m: m(np.zeros((1, 4), int), segment_ids=np.zeros(4, int)), "segment_ids has shape"),
         (lambda m: m.losses(np.zeros((1, 4), int), np.zeros((1, 3), int)), "targets has shape"),
         (lambda m: generate(m, np.zeros((1, 0), int), 1), "at least one token"),
+        (lambda m: generate(m, [[1, 256]], 1), "prompt holds the id 256; expected ids from 0 to 255"),
+        (lambda m: generate(m, jnp.array([[-1]]), 1), "prompt holds the id -1"),
+        (lambda m: generate(m, np.array([[2**32]]), 1), "prompt holds the id 4294967296"),
         (lambda m: generate(m, np.zeros((1, 9), int), 9), "length is 17"),
         (lambda m: generate(m, np.zeros((1, 1), int), 1, temperature=1), "key is None"),
         (lambda m: LanguageModel(m.config, implementation="fast", rngs=None), "implementation is 'fast'"),
@@ -149,7 +213,7 @@ def test_gpt2_as_transformers_saves_it(tmp_path):
     stored = safetensors.numpy.load_file(tmp_path / "model.safetensors")
     stored = {f"transformer.{name}": x for name, x in stored.items()} | {
         "lm_head.weight": stored["wte.weight"],
-        "transformer.h.0.attn.bias": np.tri(16),
+        "transformer.h.0.attn.bias": np.tri(16, dtype=bool),
     }
     safetensors.numpy.save_file(stored, tmp_path / "model.safetensors")
     jax.tree.map(np.testing.assert_array_equal, load_model(tmp_path).weights(), model.weights())
@@ -160,6 +224,12 @@ def test_gpt2_as_transformers_saves_it(tmp_path):
     [
         (MoEConfig, {"model_type": "bert"}, "model_type is 'bert'; expected one of"),
         (MoEConfig, {"format_version": 2}, "format_version is 2; expected at most 1"),
+        (
+            MoEConfig,
+            {"format_version": "1"},
+            r"format_version is '1'; expected a positive integer, such as 1\.$",
+        ),
+        (MoEConfig, {"format_version": 0}, "format_version is 0; expected a positive integer"),
         (MoEConfig, {"num_expert": 2}, "MoEConfig has no field num_expert"),
         (
             MoEConfig,
@@ -177,6 +247,49 @@ def test_a_config_that_does_not_fit_is_refused(tmp_path, config_class, changes, 
     edit_config(tmp_path, **changes)
     with pytest.raises(ValueError, match=message):
         load_model(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("layers", "message"), [(9999, "expected 1, the blocks stored"), (10**6, "below 10000")]
+)
+def test_too_many_layers_are_refused_before_any_is_built(tmp_path, monkeypatch, layers, message):
+    save_model(random_model(tiny_config(MoEConfig)), tmp_path)
+    edit_config(tmp_path, num_hidden_layers=layers)
+    monkeypatch.setattr(MoEConfig, "_make_mixer", None)
+    with pytest.raises(ValueError, match=f"num_hidden_layers is {layers}; .*{message}"):
+        load_model(tmp_path)
+
+
+@pytest.mark.parametrize("config_class", [MoEConfig, GPT2Config])
+def test_weights_must_be_stored_as_floats(tmp_path, config_class):
+    model = random_model(tiny_config(config_class))
+    save_model(model, tmp_path)
+    stored = safetensors.numpy.load_file(tmp_path / "model.safetensors")
+
+    def load_as(dtype):
+        safetensors.numpy.save_file(
+            {k: x.astype(dtype) for k, x in stored.items()}, tmp_path / "model.safetensors"
+        )
+        return load_model(tmp_path).weights()["token_embedding"]
+
+    for dtype in (np.float16, jnp.bfloat16, np.float64):
+        expected = model.weights()["token_embedding"].astype(dtype).astype(np.float32)
+        np.testing.assert_array_equal(load_as(dtype), expected)
+    for dtype, name in [(np.int8, "I8"), (np.uint32, "U32"), (bool, "BOOL"), (jnp.float8_e4m3fn, "F8_E4M3")]:
+        with pytest.raises(ValueError, match=f"has the type {name}; expected one of F16"):
+            load_as(dtype)
+
+
+def test_a_url_is_no_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", None)
+    model = random_model(tiny_config(GPT2Config))
+    for url in ("gs://bucket/run", Path("s3://bucket/run")):
+        with pytest.raises(ValueError, match="folder is the URL"):
+            save_model(model, url)
+        with pytest.raises(FileNotFoundError, match="is a URL"):
+            load_model(url)
+    assert not any(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
