@@ -6,6 +6,8 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from .errors import writing
+
 
 def _partial(path: Path) -> Path:
     return path.with_name(path.name + ".partial")
@@ -21,10 +23,11 @@ def new_folder(path: Path) -> Iterator[Path]:
     """Yields an empty folder that becomes `path` once the block has ended. Admits one writer at a time."""
     partial = _partial(path)
     shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
     try:
-        yield partial
-        partial.rename(path)
+        with writing(path):
+            partial.mkdir(parents=True)
+            yield partial
+            partial.rename(path)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
@@ -37,6 +40,17 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def copy_files(source: Path, folder: Path) -> None:
+    """Fills a folder in progress. `shutil.copytree` would go on after a failure, and report them all."""
+    folder.mkdir(exist_ok=True)
+    for path in source.iterdir():
+        if path.is_file():
+            shutil.copyfile(path, folder / path.name)
+
+
 def write_text(path: Path, text: str) -> None:
-    _partial(path).write_text(text, encoding="utf-8")
-    os.replace(_partial(path), path)
+    try:
+        _partial(path).write_text(text, encoding="utf-8")
+        os.replace(_partial(path), path)
+    finally:
+        _partial(path).unlink(missing_ok=True)

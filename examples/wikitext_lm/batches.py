@@ -38,8 +38,9 @@ class TrainingBatches:
 
     def __getitem__(self, step: int) -> Batch:
         rows = int(np.prod(self._rows))
-        starts = np.array([self._start(step * rows + row) for row in range(rows)])
-        index = starts.reshape(*self._rows, 1) + np.arange(self._seq_len + 1)
+        # Allocated first, so that a batch too large for memory fails before its rows are drawn.
+        index = np.tile(np.arange(self._seq_len + 1), (*self._rows, 1))
+        index += np.reshape([self._start(step * rows + row) for row in range(rows)], (*self._rows, 1))
         ids = np.asarray(self._tokens.ids[index], np.int32)
         inputs, targets = ids[..., :-1], ids[..., 1:]
         if not self._pack_articles:

@@ -1,22 +1,49 @@
-"""A checkpoint is a folder: the training state in Orbax's format under `state/`, and `progress.json`."""
+"""A checkpoint is a folder: the training state in Orbax's format under `state/`, and `progress.json`.
 
+It also has `SHA256SUMS`, and a copy of the run's `best/` if that is from an earlier step. The first
+checkpoints of this format have neither.
+"""
+
+import contextlib
 import dataclasses
 import json
 import logging
+import os
 import re
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
 
-from . import atomic, mesh
-from .errors import UserError
+from . import atomic, checksums, mesh, records
+from .errors import UserError, is_out_of_memory, writing
 from .step import State
 
 FORMAT_VERSION = 1
 
-logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax narrates every save.
+_PROGRESS_FIELDS = {
+    "model_type": str,
+    "flags": dict[str, Any],
+    "data_digest": str,
+    "step": int,
+    "history": list[dict[str, float]],
+}
+_REPORT_KEYS = {"step", "loss", "tokens_per_second"}
+_VALIDATION_KEYS = {"step", "validation_loss", "validation_ppl"}
+
+
+def _unless_loop_closed(unraisable: Any) -> None:
+    if str(unraisable.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(unraisable)
+
+
+# Orbax narrates every save. When one fails, it raises one error, and each write under way prints another.
+logging.getLogger("absl").setLevel(logging.CRITICAL)
+logging.getLogger("asyncio").setLevel(logging.CRITICAL)
+sys.unraisablehook = _unless_loop_closed
 
 
 @dataclasses.dataclass
@@ -28,6 +55,12 @@ class Progress:
     data_digest: str
     step: int = 0
     history: list[dict[str, float]] = dataclasses.field(default_factory=list)
+    best_since: int = 0  # Validations before this step cannot be the best, since their weights are gone.
+
+    def best(self) -> dict[str, float] | None:
+        """The validation whose weights `best/` holds."""
+        validations = [r for r in self.history if "validation_loss" in r and r["step"] >= self.best_since]
+        return min(validations, key=lambda record: record["validation_loss"], default=None)
 
 
 def find_all(run: Path) -> dict[int, Path]:
@@ -38,30 +71,48 @@ def find_all(run: Path) -> dict[int, Path]:
 
 def save(run: Path, state: State, progress: Progress, keep: int) -> None:
     """Every process must call it, and writes its own shards."""
-
-    def write_state(folder: Path) -> None:
-        mesh.wait_for_all("the checkpoint's folder")
-        with ocp.StandardCheckpointer() as checkpointer:
-            checkpointer.save(folder.absolute() / "state", state._asdict())
-
     path = run / f"checkpoint-{progress.step}"
     if not mesh.is_leader():
-        write_state(atomic.folder_in_progress(path))
+        with writing(path):
+            _write_state(atomic.folder_in_progress(path), state)
         return
     with atomic.new_folder(path) as folder:
-        write_state(folder)
+        _write_state(folder, state)
+        # A later step may replace the run's best/, and then be abandoned for this checkpoint.
+        if (best := progress.best()) and best["step"] < progress.step and (run / "best").is_dir():
+            atomic.copy_files(run / "best", folder / "best")
         files = [path for path in folder.rglob("*") if path.is_file()]
         sizes = {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
         write_progress(folder / "progress.json", progress, file_sizes=sizes)
+        checksums.write(folder, [*files, folder / "progress.json"])
     for old in list(find_all(run).values())[:-keep]:
         atomic.remove(old)
 
 
+def _write_state(folder: Path, state: State) -> None:
+    mesh.wait_for_all("the checkpoint's folder")
+    try:
+        with ocp.StandardCheckpointer() as checkpointer:
+            checkpointer.save(folder.absolute() / "state", state._asdict())
+    except ValueError as error:  # TensorStore's word for any failure, a full disk too.
+        if not (code := re.search(r"os_error_code='(\d+)'", str(error))):
+            raise
+        raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
+
+
+def verify(folder: Path) -> Progress:
+    """The progress of a checkpoint, all of whose files are as they were written."""
+    with _reading(folder):
+        record = _read_record(folder / "progress.json", file_sizes=dict[str, int])
+        for name, size in record["file_sizes"].items():
+            if not (folder / name).is_file() or (folder / name).stat().st_size != size:
+                raise ValueError(f"{name} should have {size} bytes")
+        checksums.verify(folder)
+        return _to_progress(record)
+
+
 def restore(folder: Path, like: State) -> State:
-    """`like` gives the shapes and any shardings, which need not be those that were saved."""
-    for name, size in json.loads((folder / "progress.json").read_bytes())["file_sizes"].items():
-        if not (folder / name).is_file() or (folder / name).stat().st_size != size:
-            raise _damaged(folder, f"{name} should have {size} bytes")
+    """Call `verify` first. `like` gives the shapes and any shardings, which need not be those saved."""
     here = jax.device_put(0).sharding
     shapes = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding or here), like._asdict()
@@ -70,7 +121,9 @@ def restore(folder: Path, like: State) -> State:
         with ocp.StandardCheckpointer() as checkpointer:
             return State(**checkpointer.restore(folder.absolute() / "state", shapes))
     except Exception as error:  # Orbax raises bare Exceptions.
-        raise _damaged(folder, str(error)[:200]) from error
+        if is_out_of_memory(error):
+            raise
+        raise damaged(folder, str(error)[:200]) from error
 
 
 def write_progress(path: Path, progress: Progress, **more: Any) -> None:
@@ -79,19 +132,38 @@ def write_progress(path: Path, progress: Progress, **more: Any) -> None:
 
 
 def read_progress(path: Path) -> Progress:
-    try:
-        record = json.loads(path.read_bytes())
-        if record["format_version"] > FORMAT_VERSION:
-            raise UserError(
-                f"{path}: format_version is {record['format_version']}; expected at most {FORMAT_VERSION}. "
-                "Upgrade jax-flashattn."
-            )
-        return Progress(**{field.name: record[field.name] for field in dataclasses.fields(Progress)})
-    except (FileNotFoundError, KeyError, TypeError, ValueError) as error:
-        raise _damaged(path.parent, f"{path.name} cannot be read") from error
+    with _reading(path):
+        return _to_progress(_read_record(path))
 
 
-def _damaged(folder: Path, detail: str) -> UserError:
-    return UserError(
-        f"{folder} is cut off or damaged ({detail}). Delete it to resume from the checkpoint before it."
+def _read_record(path: Path, **more_fields: Any) -> dict[str, Any]:
+    return records.read(path, FORMAT_VERSION, _PROGRESS_FIELDS | more_fields)
+
+
+def _to_progress(record: dict[str, Any]) -> Progress:
+    progress = Progress(
+        **{name: record[name] for name in _PROGRESS_FIELDS}, best_since=record.get("best_since", 0)
     )
+    if type(progress.best_since) is not int:
+        raise ValueError(f"best_since is {progress.best_since!r}; expected int")
+    for entry in progress.history:
+        if not entry.keys() >= (keys := _VALIDATION_KEYS if "validation_loss" in entry else _REPORT_KEYS):
+            raise ValueError(f"history holds {entry}; expected the keys {sorted(keys)}")
+    reported = max((entry["step"] for entry in progress.history if "loss" in entry), default=0)
+    if reported != progress.step:
+        raise ValueError(f"step is {progress.step}; expected {reported}, where the history ends")
+    return progress
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise damaged(path, str(error)) from error
+
+
+def damaged(path: Path, detail: str) -> UserError:
+    """`path` is a checkpoint, or a `run.json`: never the folder of a whole run, which must not be deleted."""
+    remedy = "start afresh" if path.name == "run.json" else "resume from the checkpoint before it"
+    return UserError(f"{path} is cut off or damaged ({detail}). Delete it to {remedy}.")

@@ -82,4 +82,8 @@ def _continue_prompt(model: LanguageModel, tokenizer: Tokenizer, args: argparse.
     key = jax.random.key(args.seed)
     with as_user_error(ValueError):
         new = generate(model, prompt[None], args.max_new_tokens, temperature=args.temperature, key=key)
+    if new.min() < 0:
+        raise UserError(
+            "the logits that continue --prompt are not finite; try --fp32 or --implementation xla."
+        )
     return tokenizer.decode([*prompt.tolist(), *new[0].tolist()])

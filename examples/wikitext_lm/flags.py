@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import math
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
@@ -32,14 +33,23 @@ def _at_least(kind: type, low: float) -> Callable[[str], Any]:
     def parse(text: str) -> Any:
         if not low <= kind(text) < math.inf:
             raise argparse.ArgumentTypeError(f"got {text}, expected at least {low}")
+        if kind is int and int(text) >= 2**63:
+            raise argparse.ArgumentTypeError(f"got {text}, expected less than 2**63")
         return kind(text)
 
     parse.__name__ = kind.__name__  # For argparse's "invalid int value".
     return parse
 
 
+def _location(text: str) -> str:
+    """A path, or a name on the hub. `Path` would take gs://bucket for a local folder named "gs:"."""
+    if re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+:/", text):
+        raise argparse.ArgumentTypeError(f"got the URL {text}, expected a path on a mounted file system")
+    return os.path.expanduser(text)
+
+
 def _path(text: str) -> Path:
-    return Path(text).expanduser().absolute()
+    return Path(_location(text)).absolute()
 
 
 _POSITIVE, _COUNT, _LENGTH, _REAL = (
@@ -86,7 +96,12 @@ def training_parser(config_class: type[ModelConfig]) -> argparse.ArgumentParser:
         "model (vocab_size follows the tokenizer, and max_position_embeddings --seq_len, unless given)",
     )
     add = parser.add_argument_group("batches").add_argument
-    add("--tokenizer", default=GPT2, help="a name on the hub, a tokenizer.json, its folder, or 'bytes'")
+    add(
+        "--tokenizer",
+        type=_location,
+        default=GPT2,
+        help="a name on the hub, a tokenizer.json, its folder, or 'bytes'",
+    )
     add("--seq_len", type=_LENGTH, help="tokens in a row (default: max_position_embeddings)")
     add("--batch_size", type=_POSITIVE, default=8, help="rows in one pass through the model")
     add("--gradient_accumulation_steps", type=_POSITIVE, default=1, help="passes in one step")
@@ -122,6 +137,7 @@ def training_parser(config_class: type[ModelConfig]) -> argparse.ArgumentParser:
     add("--save_total_limit", type=_POSITIVE, default=2, help="checkpoints to keep")
     add(
         "--resume_from_checkpoint",
+        type=_location,
         nargs="?",
         const="latest",
         metavar="FOLDER",
@@ -143,8 +159,12 @@ def evaluation_parser(config_class: type[ModelConfig]) -> argparse.ArgumentParse
         "ablations (each replaces a field of the saved config)",
     )
     add = parser.add_argument_group("evaluation").add_argument
-    add("--model", help="a saved model's folder, or a name on the hub (default: training's --output_dir)")
-    add("--tokenizer", help="as in training (default: the model's own)")
+    add(
+        "--model",
+        type=_location,
+        help="a saved model's folder, or a name on the hub (default: training's --output_dir)",
+    )
+    add("--tokenizer", type=_location, help="as in training (default: the model's own)")
     add("--split", choices=[*SPLITS, "valid"], default="test", help="the text to score")
     add("--seq_len", type=_LENGTH, help="tokens in a window (default: max_position_embeddings)")
     add("--stride", type=_POSITIVE, help="tokens between the starts of windows (default: --seq_len)")
@@ -158,6 +178,29 @@ def evaluation_parser(config_class: type[ModelConfig]) -> argparse.ArgumentParse
     add("--temperature", type=_REAL, default=0.0, help="of sampling; 0 takes the likeliest token")
     add("--seed", type=_COUNT, default=0, help="of sampling")
     return parser
+
+
+def adopt(parser: argparse.ArgumentParser, stored: dict[str, Any]) -> None:
+    """Makes a run's stored flags the defaults. Raises ValueError if no command line could have given one."""
+    for name, value in stored.items():
+        actions = [action for action in parser._actions if action.dest == name]
+        if actions and not any(_can_give(action, value) for action in actions):
+            raise ValueError(f"the flag {name} cannot be {value!r}")
+    parser.set_defaults(**stored)
+
+
+def _can_give(action: argparse.Action, value: Any) -> bool:
+    if value is None:
+        return action.default is None
+    if action.nargs == 0:
+        return value == action.const if isinstance(action.const, str) else isinstance(value, bool)
+    try:
+        parsed = action.type(str(value)) if callable(action.type) else str(value)
+    except (ValueError, argparse.ArgumentTypeError):
+        return False
+    if isinstance(parsed, str | Path) and not isinstance(value, str):
+        return False
+    return action.choices is None or parsed in action.choices
 
 
 def config_flags(config_class: type[ModelConfig], args: argparse.Namespace) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import io
 import math
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -26,7 +27,20 @@ def join_processes(args: argparse.Namespace) -> None:
     given = {name: getattr(args, name) for name in PROCESS_FLAGS[1:]}
     if args.distributed or any(value is not None for value in given.values()):
         with as_user_error(ValueError):
-            jax.distributed.initialize(**given)
+            # Under Slurm or MPI, JAX gives a process one GPU unless it gets a list. An empty one hides none.
+            jax.distributed.initialize(**given, local_device_ids=[] if _owns_visible_gpus() else None)
+
+
+def _owns_visible_gpus() -> bool:
+    """Whether this process is alone on its host, or the launcher shows it a single GPU of its own."""
+    variable = os.environ.get
+    if variable("JAX_LOCAL_DEVICE_IDS"):
+        return False
+    if len(variable("CUDA_VISIBLE_DEVICES", ",").split(",")) == 1:
+        return True
+    if tasks_here := variable("OMPI_COMM_WORLD_LOCAL_SIZE"):  # Inside a Slurm job too, MPI's count holds.
+        return tasks_here == "1"
+    return variable("SLURM_NTASKS") == variable("SLURM_STEP_NUM_NODES", variable("SLURM_NNODES"))
 
 
 def is_leader() -> bool:

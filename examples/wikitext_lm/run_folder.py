@@ -21,25 +21,46 @@ class Resumption(NamedTuple):
     run: Path
     checkpoint: Path | None  # None if the run was stopped before its first one.
     progress: Progress
+    best: Path | None = None  # The saved model of `progress.best()`, if that is older than the checkpoint.
 
 
 def find_resumption(request: str | None, output_dir: Path) -> Resumption | None:
     """Resolves --resume_from_checkpoint. Asking for the latest of a run that never began is no error."""
     if request is None:
         return None
-    folder = output_dir if request == "latest" else Path(request).expanduser()
+    folder = output_dir if request == "latest" else Path(request).absolute()
     if (folder / "progress.json").exists() or (folder / "state").is_dir():
-        return Resumption(
-            folder.absolute().parent, folder, checkpoint.read_progress(folder / "progress.json")
-        )
+        return _resume_from(folder.absolute().parent, folder)
     if checkpoints := checkpoint.find_all(folder):
-        latest = checkpoints[max(checkpoints)]
-        return Resumption(folder, latest, checkpoint.read_progress(latest / "progress.json"))
+        return _resume_from(folder, checkpoints[max(checkpoints)])
     if (folder / "run.json").exists():
         return Resumption(folder, None, checkpoint.read_progress(folder / "run.json"))
     if request != "latest":
         raise UserError(f"--resume_from_checkpoint {request} is neither a checkpoint nor a run.")
     return None
+
+
+def _resume_from(run: Path, folder: Path) -> Resumption:
+    progress = checkpoint.verify(folder)
+    best = progress.best()
+    if best is None or best["step"] == progress.step:
+        return Resumption(run, folder, progress)
+    if (folder / "best").is_dir():
+        return Resumption(run, folder, progress, folder / "best")
+    # An older checkpoint has no copy. The run's own serves, unless a later step has replaced it.
+    if (run / "best").is_dir() and _best_logged(run) == best:
+        return Resumption(run, folder, progress, run / "best")
+    return Resumption(run, folder, dataclasses.replace(progress, best_since=progress.step))
+
+
+def _best_logged(run: Path) -> dict[str, float] | None:
+    """The validation that the run's `best/` goes with, if the run's files still tell."""
+    try:
+        lines = (run / "metrics.jsonl").read_bytes().split(b"\n")[:-1]  # A kill may cut the last one short.
+        start = checkpoint.read_progress(run / "run.json")
+        return dataclasses.replace(start, history=list(map(json.loads, lines))).best()
+    except (UserError, FileNotFoundError, ValueError, KeyError, TypeError):
+        return None
 
 
 class RunFolder:
@@ -89,10 +110,21 @@ class RunFolder:
             atomic.remove(path)
         for leftover in list(self.path.glob("checkpoint-*.partial")):  # Left by a killed save or removal.
             shutil.rmtree(leftover)
+        self._rewind_best(progress)
         checkpoint.write_progress(self.path / "run.json", dataclasses.replace(progress, step=0, history=[]))
         atomic.write_text(
             self.path / "metrics.jsonl", "".join(json.dumps(r) + "\n" for r in progress.history)
         )
+
+    def _rewind_best(self, progress: Progress) -> None:
+        """If the best step is the checkpoint's own, the trainer saves it afterwards, from the state."""
+        best, source = self.path / "best", self._resumption and self._resumption.best
+        if progress.best() is None:
+            atomic.remove(best)
+        elif source and source.resolve() != best.resolve():
+            atomic.remove(best)
+            with atomic.new_folder(best) as folder:
+                atomic.copy_files(source, folder)
 
     def log(self, progress: Progress, record: dict[str, float]) -> None:
         progress.history.append({"step": progress.step, **record})

@@ -1,7 +1,7 @@
 """Tokenises a split in bounded memory, and keeps the result for the next start.
 
 An entry is a folder named by a hash of the text and the tokenizer. It holds `tokens.bin`, which is
-memory-mapped, and `index.json`.
+memory-mapped, `index.json`, with the checksum of the tokens, and `SHA256SUMS`, with that of the index.
 """
 
 import argparse
@@ -19,7 +19,7 @@ import filelock
 import numpy as np
 from tqdm import tqdm
 
-from . import atomic
+from . import atomic, checksums, records
 from .corpus import DemoText, Text, find_files
 from .errors import UserError
 from .tokenizer import Tokenizer
@@ -27,6 +27,7 @@ from .tokenizer import Tokenizer
 FORMAT_VERSION = 1
 ROW_SEPARATOR = "\n\n"
 
+_INDEX_FIELDS = {"dtype": str, "count": int, "words": int, "digest": str, "article_starts": list[int]}
 _PIECE_CHARACTERS = 1 << 15
 _PIECES_PER_CALL = 64
 _TITLE = re.compile(r"\s*= [^=].* =\s*")
@@ -66,7 +67,7 @@ def load_tokens(text: Text, tokenizer: Tokenizer, cache: Path | None) -> Tokens:
             if not entry.exists():  # Unless another process made it while we waited.
                 with atomic.new_folder(entry) as folder:
                     _write(folder, text, tokenizer)
-    return _read(entry, text.name)
+    return _read(entry, text.name, tokenizer)
 
 
 class _Piece(NamedTuple):
@@ -89,18 +90,24 @@ def _pieces(rows: Iterable[str]) -> Iterator[_Piece]:
         if not previous and not following and _TITLE.fullmatch(row) and text.strip():
             yield _Piece(text, starts_article, words)
             text, starts_article, words = "", True, 0
+        # All before this row has been searched. A run of blank lines has no cut, and may be of any length.
+        searched = len(text)
         text += row
         words += len(row.split()) + 1
         start = 0
-        while cut := _END_OF_WORD.search(text, start + _PIECE_CHARACTERS):
+        while cut := _END_OF_WORD.search(text, max(searched, start + _PIECE_CHARACTERS)):
             yield _Piece(text[start : cut.start()], starts_article, words)
             start, starts_article, words = cut.start(), False, 0
         text, previous = text[start:], row
     yield _Piece(text, starts_article, words)
 
 
+def _dtype(tokenizer: Tokenizer) -> str:
+    return "<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4"
+
+
 def _write(folder: Path, text: Text, tokenizer: Tokenizer) -> None:
-    dtype = "<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4"
+    dtype = _dtype(tokenizer)
     count, words, article_starts, digest, blank = 0, 0, [], hashlib.sha256(), True
     with (
         (folder / "tokens.bin").open("wb") as file,
@@ -128,16 +135,25 @@ def _write(folder: Path, text: Text, tokenizer: Tokenizer) -> None:
         "article_starts": article_starts,
     }
     (folder / "index.json").write_text(json.dumps(index))
+    checksums.write(folder, [folder / "index.json"])
 
 
-def _read(entry: Path, name: str) -> Tokens:
+def _read(entry: Path, name: str, tokenizer: Tokenizer) -> Tokens:
     try:
-        index = json.loads((entry / "index.json").read_text())
+        index = records.read(entry / "index.json", FORMAT_VERSION, _INDEX_FIELDS)
+        checksums.verify(entry)
+        if index["dtype"] != _dtype(tokenizer):
+            raise ValueError(f"dtype is {index['dtype']!r}; expected {_dtype(tokenizer)!r}")
         ids = np.memmap(entry / "tokens.bin", index["dtype"], mode="r")
         if len(ids) != index["count"]:
             raise ValueError(f"{len(ids)} of {index['count']} tokens")
-        return Tokens(name, ids, np.array(index["article_starts"], np.int64), index["words"], index["digest"])
-    except (FileNotFoundError, KeyError, ValueError) as error:
+        if checksums.of_file(entry / "tokens.bin") != index["digest"]:
+            raise ValueError("tokens.bin does not match its checksum")
+        starts = np.array(index["article_starts"], np.int64)
+        if not index["words"] or np.any(np.diff(starts, append=len(ids)) < 0):
+            raise ValueError("index.json does not describe these tokens")
+        return Tokens(name, ids, starts, index["words"], index["digest"])
+    except (FileNotFoundError, ValueError) as error:
         raise UserError(
             f"the token cache {entry} is cut off or damaged ({error}); delete that folder to have it rebuilt."
         ) from error

@@ -1,6 +1,7 @@
 """Trains a variant from scratch, or from a checkpoint. The last line printed is JSON."""
 
 import argparse
+import contextlib
 import dataclasses
 import functools
 import json
@@ -21,7 +22,7 @@ from jax_flashattn.models import LanguageModel, ModelConfig, save_model
 from . import checkpoint, device, flags, mesh
 from .batches import TrainingBatches
 from .checkpoint import Progress
-from .errors import UserError, as_user_error, exit_on_user_error
+from .errors import UserError, as_user_error, exit_on_user_error, writing
 from .run_folder import Resumption, RunFolder, find_resumption
 from .scoring import Scorer, perplexity
 from .step import Recipe, State, initial_state, train_step
@@ -59,7 +60,12 @@ def parse(
     if resumption:
         if (model_type := resumption.progress.model_type) != config_class.model_type:
             raise UserError(f"{resumption.run} is a {model_type} run; use train_{model_type}_wikitext103.py.")
-        parser.set_defaults(**resumption.progress.flags)
+        try:
+            flags.adopt(parser, resumption.progress.flags)
+        except ValueError as error:
+            raise checkpoint.damaged(
+                resumption.checkpoint or resumption.run / "run.json", str(error)
+            ) from error
     args = parser.parse_args(argv)
     args.output_dir = given.output_dir or (resumption.run if resumption else output_dir)
     if args.tokenizer != "bytes" and Path(args.tokenizer).exists():
@@ -119,7 +125,7 @@ class Trainer:
         self.progress = Progress(config.model_type, kept_flags, self.tokens.digest)
         if resumption and resumption.checkpoint:
             self._check_continues(resumption.progress, config)
-            self.progress.step, self.progress.history = resumption.progress.step, resumption.progress.history
+            self.progress = dataclasses.replace(resumption.progress, flags=kept_flags)
 
         options = device.model_options(args)
         self.new_model = lambda seed: LanguageModel(config, **options, remat=args.remat, rngs=nnx.Rngs(seed))
@@ -141,16 +147,33 @@ class Trainer:
         print(f"data: {self.tokens.name}, {len(self.tokens.ids):,} tokens, {epochs:.2f} epochs")
         if jax.device_count() > 1:
             print(f"mesh: {self.placement}")
+        if jax.process_count() > 1:
+            print(f"processes: {jax.process_count()}, this one with {jax.local_device_count()} devices")
         print(f"path: {self.path}, {device.choose_dtype(args)} on {jax.devices()[0].device_kind}", flush=True)
         with self.folder.lock():
             state = self._starting_state()
             step = self._preflight() if args.preflight_compile else self.lowered_step.compile()
-            self.folder.rewind_to(progress)
-            try:
-                self._save_model(self._train(step, state), self.folder.path)
-            finally:
+            with writing(self.folder.path):
+                self._rewind(state)
+                try:
+                    self._save_model(self._train(step, state), self.folder.path)
+                except BaseException:
+                    with contextlib.suppress(
+                        OSError
+                    ):  # On a full disk, the first failure is the one to report.
+                        self.folder.plot(progress)
+                    raise
                 self.folder.plot(progress)
         return self._summary() | {"parameters": parameters}
+
+    def _rewind(self, state: State) -> None:
+        """Makes the folder what it was when the run had reached `state`."""
+        progress = self.progress
+        self.folder.rewind_to(progress)
+        if progress.best_since:
+            print(f"note: best/ counts from step {progress.best_since}; the best weights before it are gone")
+        if (best := progress.best()) and best["step"] == progress.step:
+            self._save_model(state, self.folder.path / "best")
 
     def _train(self, step: jax.stages.Compiled, state: State) -> State:
         args, progress = self.args, self.progress
@@ -200,7 +223,7 @@ class Trainer:
         loss = self.scorer(state.weights, self.validation_tokens, max_windows=self.args.max_windows).loss
         if not math.isfinite(loss):
             raise self._divergence(f"the validation loss turned {loss} at step {self.progress.step}")
-        if all(loss < record.get("validation_loss", math.inf) for record in self.progress.history):
+        if (best := self.progress.best()) is None or loss < best["validation_loss"]:
             self._save_model(state, self.folder.path / "best")
         self.folder.log(self.progress, {"validation_loss": loss, "validation_ppl": perplexity(loss)})
         self._say(f"validation loss {loss:.4f}, perplexity {perplexity(loss):.2f}")
@@ -265,12 +288,9 @@ class Trainer:
         validations = [record for record in self.progress.history if "validation_loss" in record]
         summary: dict[str, object] = {"step": self.progress.step, "loss": steps[-1]["loss"]}
         if validations:
-            best = min(validations, key=lambda record: record["validation_loss"])
-            summary |= {
-                "validation_ppl": validations[-1]["validation_ppl"],
-                "best_validation_ppl": best["validation_ppl"],
-                "best_step": best["step"],
-            }
+            summary["validation_ppl"] = validations[-1]["validation_ppl"]
+        if best := self.progress.best():
+            summary |= {"best_validation_ppl": best["validation_ppl"], "best_step": best["step"]}
         speed = float(np.median([record["tokens_per_second"] for record in steps]))
         return summary | {
             "tokens_per_second": round(speed),

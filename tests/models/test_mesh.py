@@ -1,18 +1,25 @@
 """Training on a mesh of CPU devices, and in two processes, gives the losses of one device."""
 
+import argparse
 import contextlib
 import io
 import json
+import os
 import re
 import shutil
 import socket
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 from lm_support import as_flags, error_line, last_json, start_script, tiny_fields, write_corpus
 
+import jax_flashattn
 from jax_flashattn.models import GPT2Config, MoEConfig, SNKDAConfig, load_model
+from wikitext_lm import mesh as meshes
 from wikitext_lm import train
 
 ONE_DEVICE = {"data_parallel": 1}
@@ -129,6 +136,59 @@ def test_two_processes_train_together_and_their_checkpoint_restores_on_other_mes
     for mesh in ({"expert_parallel": 4}, {"expert_parallel": 1, **ONE_DEVICE}):
         assert "checkpoint-10" in run(**rewind(folder), **mesh, sequence_parallel=1)
         assert_same_run(folder, one_device)
+
+
+TWO_HOSTS = {"SLURM_NTASKS": "2", "SLURM_STEP_NUM_NODES": "2"}
+SIXTEEN_TASKS = TWO_HOSTS | {"SLURM_NTASKS": "16"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "takes_all"),
+    [
+        (TWO_HOSTS, True),
+        (TWO_HOSTS | {"CUDA_VISIBLE_DEVICES": "0,1,2,3"}, True),
+        (TWO_HOSTS | {"JAX_LOCAL_DEVICE_IDS": "2,3"}, False),
+        (TWO_HOSTS | {"OMPI_COMM_WORLD_LOCAL_SIZE": "8"}, False),
+        (SIXTEEN_TASKS, False),
+        (SIXTEEN_TASKS | {"CUDA_VISIBLE_DEVICES": "5"}, True),
+        (SIXTEEN_TASKS | {"OMPI_COMM_WORLD_LOCAL_SIZE": "1"}, True),
+    ],
+)
+def test_a_task_takes_the_gpus_that_are_its_own(monkeypatch, variables, takes_all):
+    calls = []
+    monkeypatch.setattr(os, "environ", variables)
+    monkeypatch.setattr(jax.distributed, "initialize", lambda **options: calls.append(options))
+    meshes.join_processes(argparse.Namespace(**dict.fromkeys(meshes.PROCESS_FLAGS) | {"distributed": True}))
+    assert [options.get("local_device_ids") for options in calls] == [[] if takes_all else None]
+
+
+@pytest.mark.slow
+def test_jax_hides_no_gpu_from_slurms_one_task_a_host():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    slurm = {
+        "JOB_ID": 1,
+        "STEP_NODELIST": "127.0.0.1",
+        "NTASKS": 1,
+        "STEP_NUM_NODES": 1,
+        "PROCID": 0,
+        "LOCALID": 0,
+    }
+    variables = {f"SLURM_{name}": str(value) for name, value in slurm.items()} | {
+        "JAX_PLATFORMS": "cpu",
+        "JAX_COORDINATOR_PORT": str(port),
+        "JAX_COORDINATOR_BIND_ADDRESS": f"127.0.0.1:{port}",
+        "PYTHONPATH": os.pathsep.join(str(Path(m.__file__).parents[1]) for m in (jax_flashattn, meshes)),
+    }
+    program = (
+        "import jax; from jax_flashattn.models import MoEConfig; from wikitext_lm import flags, mesh;"
+        "mesh.join_processes(flags.training_parser(MoEConfig).parse_args(['--distributed']));"
+        "print(jax.distributed.is_initialized(), jax.config.values['jax_cuda_visible_devices'])"
+    )
+    output = subprocess.check_output(
+        [sys.executable, "-P", "-c", program], env=variables, text=True, timeout=120
+    )
+    assert output.split() == ["True", "all"]
 
 
 def test_a_step_gathers_no_weights_and_no_more_than_a_pool_of_tokens(flags, tmp_path):

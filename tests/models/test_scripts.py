@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import math
+import resource
 import shutil
 import time
 
@@ -11,6 +12,7 @@ import filelock
 import jax
 import numpy as np
 import pytest
+import safetensors.numpy
 from lm_support import (
     articles,
     as_flags,
@@ -24,6 +26,7 @@ from lm_support import (
 
 from jax_flashattn.models import GPT2Config, MoEConfig, load_model, variants
 from wikitext_lm import checkpoint, evaluate, train
+from wikitext_lm.scoring import Score
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -242,6 +245,160 @@ def test_a_cut_off_checkpoint_is_refused(copy, part):
     assert "checkpoint-12 is cut off" in error_line(run, train, resume_from_checkpoint=copy)
 
 
+def test_a_flipped_bit_in_any_file_of_a_checkpoint_is_noticed(copy):
+    files = sorted(path for path in copy.glob("checkpoint-12/**/*") if path.is_file())
+    for path in sorted(files, key=lambda path: -path.stat().st_size):
+        whole = path.read_bytes()
+        damaged = bytearray(whole or b"\0")
+        # In progress.json a digit, so that it stays JSON.
+        damaged[
+            whole.index(b'"weight_decay": 0.1') + 18 if path.name == "progress.json" else len(whole) // 2
+        ] ^= 1
+        path.write_bytes(damaged)
+        assert "checkpoint-12 is cut off or damaged" in error_line(run, train, resume_from_checkpoint=copy)
+        path.write_bytes(whole)
+
+
+def without_additions(run):
+    """Leaves the checkpoints as they were before they had checksums and a copy of the best model."""
+    for folder in checkpoint.find_all(run).values():
+        (folder / "SHA256SUMS").unlink(missing_ok=True)
+        shutil.rmtree(folder / "best", ignore_errors=True)
+        progress = json.loads((folder / "progress.json").read_text())
+        progress.pop("best_since", None)
+        progress["file_sizes"] = {k: n for k, n in progress["file_sizes"].items() if k.startswith("state/")}
+        (folder / "progress.json").write_text(json.dumps(progress))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ([], "holds []; expected an object"),
+        ({"flags": []}, "flags is []; expected dict"),
+        ({"flags": {"batch_size": None}}, "the flag batch_size cannot be None"),
+        ({"flags": {"learning_rate": [1]}}, "the flag learning_rate cannot be [1]"),
+        ({"flags": {"dtype": "int8"}}, "the flag dtype cannot be 'int8'"),
+        ({"flags": {"data_dir": 5}}, "the flag data_dir cannot be 5"),
+        ({"step": "12"}, "step is '12'; expected int"),
+        ({"step": 3}, "step is 3; expected 12"),
+        ({"history": [1]}, "history is [1]; expected list"),
+        ({"history": [{"loss": 1.0}]}, "history holds {'loss': 1.0}"),
+        ({"file_sizes": None}, "file_sizes is None"),
+        ({"format_version": "1"}, "format_version is '1'; expected a positive integer"),
+        ({"format_version": 2}, "Upgrade"),
+    ],
+)
+def test_progress_of_the_wrong_shape_gets_one_line(copy, changes, message):
+    without_additions(copy)
+    path = copy / "checkpoint-12/progress.json"
+    progress = json.loads(path.read_text())
+    if changes and isinstance(changes.get("flags"), dict):
+        changes = {"flags": progress["flags"] | changes["flags"]}
+    path.write_text(json.dumps(changes and progress | changes))
+    assert message in error_line(run, train, resume_from_checkpoint=copy)
+
+
+def test_a_damaged_run_file_is_not_blamed_on_the_whole_run(tmp_path):
+    (tmp_path / "run.json").write_text("[]")
+    assert f"{tmp_path / 'run.json'} is cut off" in error_line(run, train, resume_from_checkpoint=tmp_path)
+
+
+@pytest.fixture
+def run_scripted(data, monkeypatch):
+    """Trains with a validation at every step, whose losses are given. A step adds 1 to each weight."""
+
+    def step(model, recipe, state, batch):
+        weights = jax.tree.map(lambda x: x + 1, state.weights)
+        return state._replace(weights=weights), {"loss": 1.0, "auxiliary_loss": 0.0, "grad_norm": 1.0}
+
+    def start(losses, **flags):
+        def scorer(trainer):
+            return lambda *_, **__: Score(losses.get(trainer.progress.step, 9.0), 1, 1)
+
+        monkeypatch.setattr(train.Trainer, "scorer", property(scorer))
+        every_step = {"max_steps": 4, "eval_steps": 1, "save_steps": 1, "save_total_limit": 4}
+        return last_json(run(train, **training_flags(data) | every_step | flags))
+
+    monkeypatch.setattr(train, "train_step", step)
+    monkeypatch.setattr(train.RunFolder, "plot", lambda *_: None)
+    return start
+
+
+def step_of_best(folder):
+    return safetensors.numpy.load_file(folder / "best/model.safetensors")["ln_f.bias"][0]
+
+
+@pytest.mark.parametrize(
+    ("losses", "older", "elsewhere", "best"),
+    [
+        ({1: 2.0, 4: 1.0}, False, False, 1),
+        ({1: 2.0, 4: 1.0}, False, True, 1),
+        ({2: 2.0, 4: 1.0}, True, False, 2),
+        ({1: 2.0}, True, True, 1),
+        ({1: 2.0, 4: 1.0}, True, False, 2),  # Step 1's weights are nowhere to be had.
+    ],
+    ids=["earlier", "new-folder", "older-at-the-best", "older-new-folder", "older-replaced"],
+)
+def test_best_holds_the_step_that_the_summary_names(run_scripted, tmp_path, losses, older, elsewhere, best):
+    first = tmp_path / "first"
+    assert run_scripted(losses, output_dir=first)["best_step"] == step_of_best(first) == max(losses)
+    if older:
+        without_additions(first)
+    folder = tmp_path / "second" if elsewhere else first
+    flags = {"output_dir": folder, "overwrite_output_dir": True}
+    summary = run_scripted({}, **flags, resume_from_checkpoint=first / "checkpoint-2")
+    assert summary["best_step"] == step_of_best(folder) == best
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")
+def test_a_full_disk_gets_one_line_and_leaves_no_checkpoint(data, tmp_path):
+    """A limit on the size of a file stands in for the disk."""
+    flags = training_flags(data) | {
+        "hidden_size": 128,
+        "max_steps": 1,
+        "eval_steps": 0,
+        "output_dir": tmp_path,
+    }
+    variables = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1", "PYTHONWARNINGS": "ignore"}
+    with start_script("train_gpt2_wikitext103.py", as_flags(**flags), tmp_path, **variables) as process:
+        resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (100_000, 100_000))
+        _, errors = process.communicate()
+    assert process.returncode == 1
+    assert errors.endswith(f"error: could not write {tmp_path / 'checkpoint-1'}: File too large.\n")
+    assert "Traceback" not in errors
+    assert not (tmp_path / "checkpoint-1").exists()
+
+
+@pytest.mark.parametrize(
+    "allocate",
+    [lambda: np.empty(2**60, np.uint8), lambda: jax.numpy.zeros((2**30, 2**28)).block_until_ready()],
+    ids=["host", "device"],
+)
+def test_too_little_memory_gets_one_line_and_blames_no_checkpoint(copy, monkeypatch, allocate):
+    monkeypatch.setattr(checkpoint.ocp.StandardCheckpointer, "restore", lambda *_: allocate())
+    message = error_line(run, train, resume_from_checkpoint=copy)
+    assert message.startswith("error: out of memory")
+    assert "--batch_size" in message
+
+
+@pytest.mark.parametrize(
+    ("script", "flag"),
+    [
+        *(
+            (train, flag)
+            for flag in ("output_dir", "resume_from_checkpoint", "data_dir", "tokenized_cache", "tokenizer")
+        ),
+        *((evaluate, flag) for flag in ("model", "data_dir", "tokenized_cache", "tokenizer")),
+    ],
+    ids=lambda x: getattr(x, "__name__", x),
+)
+def test_a_url_is_refused_as_a_path(monkeypatch, script, flag):
+    monkeypatch.setattr(train, "find_resumption", None)  # Nothing past the command line may run.
+    monkeypatch.setattr(evaluate, "evaluate", None)
+    assert f"--{flag}: got the URL gs://bucket/run" in error_line(run, script, **{flag: "gs://bucket/run"})
+
+
 def test_format_1_of_the_checkpoint(finished):
     progress = json.loads((finished / "checkpoint-12/progress.json").read_text())
     assert progress["format_version"] == 1
@@ -269,6 +426,8 @@ def test_format_1_of_the_checkpoint(finished):
         ({"seq_len": 17}, "--seq_len is 17; expected at most --max_position_embeddings, 16"),
         ({"vocab_size": 100}, "vocab_size is 100; expected at least the tokenizer's, 256"),
         ({"num_heads": 5}, "expected a multiple of num_heads, 5"),
+        ({"num_hidden_layers": 10**6, "vocab_size": 9}, "num_hidden_layers is 1000000; expected"),
+        ({"seed": 2**63}, "expected less than 2**63"),
         ({"max_steps": 0}, "--max_steps: got 0, expected at least 1"),
         ({"learning_rate": "nan"}, "--learning_rate: got nan"),
         ({"bf16": True}, "not allowed with argument --fp32"),

@@ -3,6 +3,7 @@
 import codecs
 import itertools
 import json
+import types
 
 import huggingface_hub
 import numpy as np
@@ -167,6 +168,72 @@ def test_a_cut_off_cache_is_refused(tmp_path, name, kept):
     path.write_bytes(path.read_bytes()[:kept])
     with pytest.raises(UserError, match=f"{path.parent} is cut off"):
         tokens_of(tmp_path)
+
+
+def test_any_flipped_bit_of_the_cache_is_noticed(tmp_path):
+    tokens_of(tmp_path, TEXT.encode())
+    rng = np.random.default_rng(0)
+    for path in sorted(tmp_path.glob("cache/*/*")):
+        whole = path.read_bytes()
+        for position in rng.integers(len(whole), size=40):
+            damaged = bytearray(whole)
+            damaged[position] ^= 1 << rng.integers(8)
+            path.write_bytes(damaged)
+            with pytest.raises(UserError, match=path.parent.name):
+                tokens_of(tmp_path)
+        path.write_bytes(whole)
+
+
+@pytest.fixture
+def unlisted_entry(tmp_path):
+    """As written before there was a list of checksums."""
+    tokens_of(tmp_path, TEXT.encode())
+    [index] = tmp_path.glob("cache/*/index.json")
+    (index.parent / "SHA256SUMS").unlink(missing_ok=True)
+    assert tokens_of(tmp_path).ids.tolist() == list(JOINED.encode())
+    return index.parent
+
+
+def test_zeroed_tokens_are_noticed_in_an_older_cache_too(tmp_path, unlisted_entry):
+    (unlisted_entry / "tokens.bin").write_bytes(bytes(2 * len(JOINED.encode())))
+    with pytest.raises(UserError, match=r"tokens\.bin does not match its checksum"):
+        tokens_of(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ([], r"holds \[\]; expected an object"),
+        ({"dtype": "pear"}, "dtype is 'pear'; expected '<u2'"),
+        ({"dtype": ">u2"}, "dtype is '>u2'; expected '<u2'"),
+        ({"words": "9"}, "words is '9'; expected int"),
+        ({"words": 0}, "does not describe these tokens"),
+        ({"article_starts": None}, "article_starts is None"),
+        ({"article_starts": [2**70]}, "article_starts is"),
+        ({"article_starts": [9, 3]}, "does not describe these tokens"),
+        ({"format_version": "1"}, r"format_version is '1'; expected a positive integer, such as 1\.$"),
+        ({"format_version": 2}, "Upgrade"),
+    ],
+)
+def test_an_index_of_the_wrong_shape_is_refused(tmp_path, unlisted_entry, changes, message):
+    path = unlisted_entry / "index.json"
+    path.write_text(json.dumps(changes and json.loads(path.read_text()) | changes))
+    with pytest.raises(UserError, match=message):
+        tokens_of(tmp_path)
+
+
+def test_a_run_of_blank_lines_is_searched_once(tmp_path, monkeypatch):
+    pattern, searched = token_cache._END_OF_WORD, []
+
+    def search(text, start):
+        searched.append(max(0, len(text) - start))
+        return pattern.search(text, start)
+
+    monkeypatch.setattr(token_cache, "_PIECE_CHARACTERS", 7)
+    monkeypatch.setattr(token_cache, "_END_OF_WORD", types.SimpleNamespace(search=search))
+    tokens = tokens_of(tmp_path, b"a\n" + b"\n" * 1000 + b"b\n")
+    assert bytes(tokens.ids.tolist()) == b"a\n" + b"\n\n" * 1001 + b"b\n"
+    assert sum(searched) <= len(tokens.ids)
 
 
 def counting(count, article_starts=()):
