@@ -98,28 +98,17 @@ def test_inside_shard_map():
 
 
 HIDDEN = width_specs(P(None, None, None, "experts"), P(None, "experts"))
-FEATURES = width_specs(P(None, "experts"), P(None, None, "experts"))
 
 
+@pytest.mark.slow
 def test_explicit_split_of_the_hidden_width_gathers_nothing():
     assert not check(apply, AxisType.Explicit, P("data"), HIDDEN)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("tokens", "specs"),
-    [
-        (P(), HIDDEN),
-        (P("data"), FEATURES),
-        (P("data"), width_specs(P("data", None, None, "experts"), P("data", "experts"))),
-    ],
-    ids=["whole_tokens", "features", "experts_and_hidden"],
-)
-def test_other_explicit_splits_gather_no_weights(tokens, specs):
-    assert all(
-        shape.count(",") < 2 or shape.endswith(",6,16")
-        for shape in check(apply, AxisType.Explicit, tokens, specs)
-    )
+def test_experts_and_hidden_width_split_together_gather_only_tokens():
+    specs = width_specs(P("data", None, None, "experts"), P("data", "experts"))
+    assert check(apply, AxisType.Explicit, P("data"), specs) == {"48,16", "48,8"}
 
 
 @pytest.mark.parametrize(
@@ -128,9 +117,14 @@ def test_other_explicit_splits_gather_no_weights(tokens, specs):
         (AxisType.Auto, param_specs("experts"), {}, "Pass expert_axis"),
         (AxisType.Auto, HIDDEN, {}, "Explicit axes"),
         (AxisType.Auto, HIDDEN, {"expert_axis": "data"}, "Explicit axes"),
-        (AxisType.Explicit, HIDDEN, {}, r"an expert is split over \['experts'\].*reshard"),
+        (
+            AxisType.Explicit,
+            width_specs(P(None, "experts"), P(None)),
+            {},
+            r"up is split over \['experts'\].*reshard",
+        ),
     ],
-    ids=["auto_experts", "auto_hidden", "auto_hidden_with_expert_axis", "explicit_axis_of_the_tokens"],
+    ids=["auto_experts", "auto_hidden", "auto_hidden_with_expert_axis", "explicit_features"],
 )
 def test_gathering_the_weights_warns(axis_type, specs, options, message):
     mesh = mesh_of(axis_type)

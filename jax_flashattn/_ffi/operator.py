@@ -88,12 +88,14 @@ class Operator:
         return self.primitive.bind(*operands, **params)
 
     def _run_eagerly(self, *operands: jax.Array, **params: Any) -> Sequence[jax.Array]:
+        tests = (("nan", jax.debug_nans, jnp.isnan), ("inf", jax.debug_infs, jnp.isinf))
+        asked = {kind: test for kind, setting, test in tests if setting.value}
         # Under each of these settings the jitted bind runs op by op, which would come back here for ever.
         with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
             results = self._jitted(**params)(*operands)
-        for kind, setting, test in (("nan", jax.debug_nans, jnp.isnan), ("inf", jax.debug_infs, jnp.isinf)):
-            if setting.value and any(test(x).any() for x in results):
-                raise FloatingPointError(f"invalid value ({kind}) encountered in {self._function}")
+            for kind, test in asked.items():
+                if any(test(x).any() for x in results):
+                    raise FloatingPointError(f"invalid value ({kind}) encountered in {self._function}")
         return results
 
     def _abstract_eval(

@@ -7,12 +7,14 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import P, lax
 from jax.sharding import AbstractMesh
 
 from .._ffi import Obstacle, mesh_axes, warn_of_gather, watch_weights
 
-_HIDDEN_SPLIT = Obstacle(
+_NAME = "MixtureOfExperts"
+_UNNAMED_SPLIT = Obstacle(
     "Auto mesh axes split the experts' weights in a way that the call does not name",
     "Pass expert_axis if they split the experts; to split their width, give the mesh Explicit axes",
 )
@@ -20,22 +22,23 @@ _HIDDEN_SPLIT = Obstacle(
 
 @dataclasses.dataclass(frozen=True)
 class ExpertLayout:
-    """Which mesh axes split the tokens, and which one the experts.
+    """Which mesh axes split the tokens, the experts, and each expert's hidden width.
 
     The devices along `expert_axis` pool their tokens, each runs its own experts on the pool, and the partial
-    results are summed back to their owners. No weight moves, and there is room for any routing. Other
-    Explicit axes that split the experts' matrices are left to the grouped products.
+    results are summed back to their owners. No weight moves, and there is room for any routing. The devices
+    along `hidden_axes` hold the same tokens, and their results are summed too.
     """
 
     mesh: AbstractMesh
     tokens: P
     expert_axis: str | None
+    hidden_axes: tuple[str, ...]
 
     @classmethod
     def find(
         cls, x: jax.Array, kernel: jax.Array, tokens: P | None, expert_axis: str | None
     ) -> "ExpertLayout":
-        """Fills in what was not given from the types of `x` [..., features] and `kernel` [experts, ...]."""
+        """Fills in what was not given from the types of `x` [..., D] and `kernel` [experts, D, 2, hidden]."""
         x_sharding, kernel_sharding = jax.typeof(x).sharding, jax.typeof(kernel).sharding
         meshes = (jax.sharding.get_abstract_mesh(), x_sharding.mesh, kernel_sharding.mesh)
         mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
@@ -51,7 +54,9 @@ class ExpertLayout:
                 raise ValueError(
                     f"{name} names {unknown}; expected axes of the current mesh, {mesh.axis_names}"
                 )
-        layout = cls(mesh, tokens, expert_axis)
+        taken = mesh_axes(*tokens, expert_axis)
+        hidden_axes = tuple(axis for axis in mesh_axes(kernel_sharding.spec[-1]) if axis not in taken)
+        layout = cls(mesh, tokens, expert_axis, hidden_axes)
         layout._check_divides(x, kernel)
         return layout
 
@@ -72,7 +77,9 @@ class ExpertLayout:
     @property
     def _unsplit_axes(self) -> frozenset[str]:
         """The axes that no enclosing `shard_map` has split yet."""
-        return frozenset(mesh_axes(*self.tokens, self.expert_axis)) - set(self.mesh.manual_axes)
+        return frozenset(mesh_axes(*self.tokens, self.expert_axis, self.hidden_axes)) - set(
+            self.mesh.manual_axes
+        )
 
     def _check_divides(self, x: jax.Array, kernel: jax.Array) -> None:
         sizes = [("x", size, axes) for size, axes in zip(x.shape, self.tokens, strict=False)]
@@ -83,46 +90,44 @@ class ExpertLayout:
                     f"{name} has an axis of {size}; expected a multiple of {shards}, to split over {axes!r}"
                 )
 
-    def on_each_device(self, function: Callable[..., Any], x: jax.Array, shared: Any, experts: Any) -> Any:
-        """`function(self, x, shared, experts)`, which gives (y, loss), on each device's x and experts."""
+    def on_each_device(
+        self, function: Callable[..., Any], x: jax.Array, router: Any, up: Any, down: Any
+    ) -> Any:
+        """`function(self, x, router, up, down)`, which gives (y, loss), on each device's shards."""
         function = functools.partial(function, self)
-        if self.mesh.empty:
-            return function(x, shared, experts)
+        if not self._unsplit_axes and not self.mesh.explicit_axes:
+            return function(x, router, up, down)
+
+        experts, hidden = self.expert_axis, self.hidden_axes
+        arguments = {"x": x, "router": router, "up": up, "down": down}
+        specs = {
+            "x": self._spec(*self.tokens),
+            "router": jax.tree.map(lambda _: P(), router),
+            "up": jax.tree.map(lambda w: self._spec(experts, *[None] * (w.ndim - 2), hidden), up),
+            "down": jax.tree.map(lambda w: self._spec(experts, hidden if w.ndim == 3 else None), down),
+        }
         with jax.sharding.use_abstract_mesh(self.mesh):
-            tokens, first = self._unsplit(self.tokens), self._unsplit(P(self.expert_axis))
-            width_axes = self._width_axes(experts)
+            for layer in (up, down):
+                kept = mesh_axes(experts)
+                arguments["x"] = watch_weights(arguments["x"], layer.kernel[...], kept, _NAME, _UNNAMED_SPLIT)
             if self.mesh.explicit_axes:
-                x = self._place("x", x, tokens)
-                shared = jax.tree.map(lambda w: self._place("the router", w, P()), shared)
-                experts = jax.tree.map(lambda w: self._place("an expert", w, first, width_axes), experts)
+                for name, tree in arguments.items():
+                    arguments[name] = jax.tree.map(functools.partial(self._reshard, name), tree, specs[name])
             if self._unsplit_axes:
-                for kernel in (w for w in jax.tree.leaves(experts) if w.ndim > 2):
-                    x = watch_weights(x, kernel, mesh_axes(*first), "MixtureOfExperts", _HIDDEN_SPLIT)
                 function = jax.shard_map(
-                    function,
-                    in_specs=(tokens, P(), first),
-                    out_specs=(tokens, P()),
-                    axis_names=self._unsplit_axes | set(self.mesh.auto_axes),
+                    function, in_specs=tuple(specs.values()), out_specs=(specs["x"], P())
                 )
-            y, loss = function(x, shared, experts)
-            return jax.sharding.reshard(y, jax.typeof(x).sharding) if width_axes else y, loss
+            return function(*arguments.values())
 
-    def _unsplit(self, spec: P) -> P:
-        return P(*(tuple(a for a in mesh_axes(axes) if a in self._unsplit_axes) or None for axes in spec))
+    def _spec(self, *entries: Any) -> P:
+        return P(*(tuple(a for a in mesh_axes(axes) if a in self._unsplit_axes) or None for axes in entries))
 
-    def _width_axes(self, experts: Any) -> frozenset[str]:
-        specs = (jax.typeof(w).sharding.spec[1:] for w in jax.tree.leaves(experts))
-        return frozenset(mesh_axes(*map(tuple, specs))) - self._unsplit_axes
-
-    def _place(self, name: str, x: jax.Array, leading: P, kept: frozenset[str] = frozenset()) -> jax.Array:
-        """Splits the first axes of `x` as `leading` says, and the others only over the `kept` mesh axes."""
-        given = jax.typeof(x).sharding.spec
-        others = [tuple(a for a in mesh_axes(axes) if a in kept) or None for axes in given[len(leading) :]]
-        lost = {a for a in mesh_axes(*given) if self.mesh.shape[a] > 1} - {*mesh_axes(*leading, *others)}
-        if lost:
-            reason = f"{name} is split over {sorted(lost)}, and the layer needs it whole along those axes"
-            warn_of_gather("MixtureOfExperts", Obstacle(reason, "Reshard it first with jax.sharding.reshard"))
-        return jax.sharding.reshard(x, P(*leading, *others))
+    def _reshard(self, name: str, x: jax.Array, spec: P) -> jax.Array:
+        lost = set(mesh_axes(*jax.typeof(x).sharding.spec)) - set(mesh_axes(*spec))
+        if any(self.mesh.shape[axis] > 1 for axis in lost):
+            reason = f"{name} is split over {sorted(lost)} along an axis that the layer needs whole"
+            warn_of_gather(_NAME, Obstacle(reason, "Reshard it first with jax.sharding.reshard"))
+        return jax.sharding.reshard(x, spec)
 
     # These run on each device.
 
@@ -132,7 +137,16 @@ class ExpertLayout:
     def pool(self, rows: jax.Array) -> jax.Array:
         return lax.all_gather(rows, self.expert_axis, tiled=True) if self._pools else rows
 
+    def share_along_hidden(self, tokens: jax.Array, down: Any) -> tuple[jax.Array, Any]:
+        """Sums the tokens' gradient before they are repeated, and leaves `down`'s bias to one device."""
+        if not self.hidden_axes:
+            return tokens, down
+        is_first = lax.axis_index(self.hidden_axes) == 0
+        down = jax.tree.map(lambda w: w if w.ndim == 3 else jnp.where(is_first, w, 0), down)
+        return lax.pcast(tokens, self.hidden_axes, to="varying"), down
+
     def sum_to_owners(self, rows: jax.Array) -> jax.Array:
+        rows = lax.psum(rows, self.hidden_axes)
         if self._pools:
             return lax.psum_scatter(rows, self.expert_axis, tiled=True)
         return rows if self.expert_axis is None else lax.psum(rows, self.expert_axis)

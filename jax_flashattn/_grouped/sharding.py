@@ -97,7 +97,11 @@ def _on_mesh(
 
     def on_shards(shards: Arrays) -> jax.Array:
         shards = _own_share(shards, splits)
-        if not splits["k"] and not parts_pairs:
+        # XLA's CPU compiler aborts on a bfloat16 sum over devices, unless all mesh axes are manual.
+        sums_wide = not jax.sharding.get_abstract_mesh().are_all_axes_manual
+        if sums_wide:
+            shards = _vary_with_wide_gradients(shards)
+        if not (splits["k"] or parts_pairs or (splits["g"] and sums_wide)):
             out = _on_one_device(shards, activation=activation, out_dtype=out_dtype, **params)
             return lax.psum(out, splits["g"])  # Exact: a row is 0 on all devices but one.
         z = _on_one_device(shards, activation=None, out_dtype=wide, **params)
@@ -110,9 +114,14 @@ def _on_mesh(
         return on_shards(operands)
     # JAX gives a nested shard_map's residuals wrong shapes, unless they are its inputs.
     function = jax.checkpoint(on_shards, prevent_cse=False) if mesh.manual_axes else on_shards
-    axes = frozenset(mesh_axes(splits))
+    axes = frozenset(mesh.explicit_axes if mesh.auto_axes else ())  # None at all stands for every axis.
     out = jax.shard_map(function, in_specs=(specs,), out_specs=spec("mn"), axis_names=axes)(operands)
     return ACTIVATIONS[activation](out).astype(out_dtype) if parts_pairs else out
+
+
+def _vary_with_wide_gradients(shards: Arrays) -> Arrays:
+    wide = {name: x.astype(jnp.float32) if x.dtype == jnp.bfloat16 else x for name, x in shards.items()}
+    return {name: x.astype(shards[name].dtype) for name, x in vary_together(wide).items()}
 
 
 def _own_share(shards: Arrays, splits: Splits) -> Arrays:

@@ -182,20 +182,22 @@ class MixtureOfExperts(nnx.Module):
         """From [..., features] to the same shape, and the float32 load-balancing loss, 1 for even routing.
 
         On a mesh, `token_sharding` says how the leading axes of `x` are split, and `expert_axis` which mesh
-        axis splits the experts. Under an Explicit mesh, both default to the shardings at hand.
+        axis splits the experts. Under an Explicit mesh, both default to the shardings at hand, and
+        another axis may split the hidden width.
         """
         if x.shape[-1:] != (self.features,):
             raise ValueError(f"x has shape {x.shape}; expected [..., {self.features}]")
         layout = ExpertLayout.find(x, self.up.kernel[...], token_sharding, expert_axis)
-        return layout.on_each_device(self._mix, x, self.router, (self.up, self.down))
+        return layout.on_each_device(self._mix, x, self.router, self.up, self.down)
 
     def _mix(
-        self, layout: ExpertLayout, x: jax.Array, router: nnx.Linear, experts: tuple[GroupedDense, ...]
+        self, layout: ExpertLayout, x: jax.Array, router: nnx.Linear, up: GroupedDense, down: GroupedDense
     ) -> tuple[jax.Array, jax.Array]:
         tokens = x.reshape(-1, self.features)
         routing = route(layout.pool(router(tokens)), self.top_k, layout.token_axes)
         # Narrowed before it is repeated `top_k` times.
-        rows = routing.dispatch(layout.pool(tokens.astype(self.up.dtype or tokens.dtype)))
-        for layer in experts:
+        pool, down = layout.share_along_hidden(layout.pool(tokens.astype(up.dtype or tokens.dtype)), down)
+        rows = routing.dispatch(pool)
+        for layer in (up, down):
             rows = layer(rows, routing.group_sizes, group_offset=layout.first_expert(layer.kernel.shape[0]))
         return layout.sum_to_owners(routing.combine(rows)).reshape(x.shape), routing.balance_loss

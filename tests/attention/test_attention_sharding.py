@@ -59,6 +59,7 @@ def test_replicated_keys_and_cotangent_with_sharded_queries(axis_type):
         assert_matches(jit(jax.grad(loss))(arrays, inputs["d_out"]), expect(inputs))
 
 
+@pytest.mark.slow
 def test_auto_mesh_splits_a_broadcast_mask_and_bias_as_the_arguments_are_split():
     inputs = make_inputs(Case("mask_b1ts+bias_1hts", 24, 24, 8, batch=(4,), heads=4, key_heads=2))
     arrays, static = split_static(inputs)

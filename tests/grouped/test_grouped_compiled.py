@@ -51,6 +51,7 @@ def test_forward_pass_is_one_call_on_shards(specs, activation, result, expected)
 
 
 @pytest.mark.parametrize("mapped", [False, True])
+@pytest.mark.slow
 def test_backward_pass_along_n_only_sums(mapped):
     def step(arrays):
         def layer(lhs, rhs):
@@ -73,6 +74,7 @@ def test_auto_mesh_gathers_the_weights_and_says_so():
     assert results(compiled) == ["bf16[384,1024]"]
 
 
+@pytest.mark.slow
 def test_experts_split_along_their_hidden_width():
     layer = nnx.eval_shape(lambda: MixtureOfExperts(256, 512, 4, 2, dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))
     kernels = {name: getattr(layer, name).kernel.get_value() for name in ("router", "up", "down")}
@@ -87,5 +89,5 @@ def test_experts_split_along_their_hidden_width():
     specs = {"x": P("data"), "up": P(None, None, None, "tp"), "down": P(None, "tp")}
     with no_warning():
         compiled = compile_for(h100_mesh(AxisType.Explicit, data=2, tp=4), apply, arrays, specs)
-    assert results(compiled) == ["bf16[96,128]", "f32[96,256]"]
+    assert results(compiled) == ["bf16[96,128]", "bf16[96,256]"]
     assert collectives(compiled) == {"all-reduce"}

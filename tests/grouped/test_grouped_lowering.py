@@ -36,7 +36,7 @@ def test_whole_epilogue_is_one_call_and_nothing_else(lower_for_cuda):
     scales = spec(4, dtype="float32")
     x = operands() | {"bias": spec(4, 48), "c": spec(96, 48), "alpha": scales, "beta": scales}
     text = lower_for_cuda(functools.partial(call, activation="swiglu"), x)
-    assert set(re.findall(r"stablehlo\.(\w+)", text)) == {"custom_call"}
+    assert set(re.findall(r"stablehlo\.(\w+)", text)) - {"optimization_barrier"} == {"custom_call"}
     assert kernel_calls(text) == ["product"]
     assert 'activation = "swiglu"' in text
     assert 'results = "out,plan"' in text

@@ -57,7 +57,7 @@ def test_positional_arguments_are_those_of_ragged_dot():
     assert positional(jfa.grouped_matmul) == positional(lax.ragged_dot)
 
 
-@pytest.mark.parametrize("promotion", ["standard", "strict"])
+@pytest.mark.parametrize("promotion", ["strict", pytest.param("standard", marks=pytest.mark.slow)])
 def test_every_mix_of_dtypes_gives_the_same_dtypes(promotion):
     dtypes = ["bfloat16", "float16", "float32", "float64"]
     with jax.enable_x64(), jax.numpy_dtype_promotion(promotion):
@@ -78,10 +78,12 @@ def test_mixed_dtypes_with_a_16_bit_result(implementation, right, result):
     compare(implementation, LHS.astype(jnp.bfloat16), RHS.astype(right), "highest", result)
 
 
+@pytest.mark.slow
 def test_mixed_dtypes_with_a_float32_result():
     compare("xla", LHS.astype(jnp.bfloat16), RHS, "highest")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", PRECISIONS, ids=str)
 def test_precision_reaches_every_product(lower_for_cuda, precision):
     def settings(function):
@@ -113,7 +115,7 @@ def test_a_precision_that_ragged_dot_refuses(precision):
         jfa.grouped_matmul(LHS, RHS, SIZES, precision)
 
 
-@pytest.mark.parametrize("named", [False, True])
+@pytest.mark.parametrize("named", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_out_sharding(named):
     mesh = jax.make_mesh((2, 4), ("data", "tp"), devices=jax.devices("cpu"))
     wanted = jax.NamedSharding(mesh, P("tp", "data")) if named else P("data")

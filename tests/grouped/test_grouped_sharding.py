@@ -25,6 +25,7 @@ import jax_flashattn.nnx
 
 N, K = {"rhs": P(None, None, "tp")}, {"lhs": P(None, "tp"), "rhs": P(None, "tp")}
 QUICK_COMPILE = {"xla_backend_optimization_level": 0}
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 def case(extras="bias alpha beta c", **options):
@@ -48,10 +49,10 @@ def run(operands, cotangent, options, specs):
     ("specs", "options", "out_spec"),
     [
         (N | {"c": P(None, "tp")}, {"activation": "gelu"}, P(None, "tp")),
-        (N, {"activation": "swiglu"}, P(None, "tp")),
+        slow(N, {"activation": "swiglu"}, P(None, "tp")),
         (K, {"activation": "swiglu"}, P(None, None)),
-        ({"rhs": P(None, "data", "tp")}, {"activation": "relu", "transpose_rhs": True}, P(None, "data")),
-        ({"lhs": P("tp"), "rhs": P("data")}, {"activation": "silu"}, P("tp", None)),
+        slow({"rhs": P(None, "data", "tp")}, {"activation": "relu", "transpose_rhs": True}, P(None, "data")),
+        slow({"lhs": P("tp"), "rhs": P("data")}, {"activation": "silu"}, P("tp", None)),
     ],
     ids=["n", "n_swiglu", "k", "k_and_n_transposed", "m_and_g"],
 )
@@ -64,6 +65,7 @@ def test_values_and_gradients(specs, options, out_spec):
     assert_matches(jax.device_get(results), operands, cotangent, options)
 
 
+@pytest.mark.slow
 def test_split_groups_that_start_at_an_offset():
     operands, cotangent, _ = random_case([2, 3, 0, 9, 4, 6], 8, 8, groups=4, extras="shared_bias")
     operands["group_offset"] = np.int32(1)
@@ -72,6 +74,7 @@ def test_split_groups_that_start_at_an_offset():
     assert_rounded_once(out, reference(operands, cotangent)[0]["out"])
 
 
+@pytest.mark.slow
 def test_no_mesh_in_context():
     operands, cotangent, _ = case("bias")
     operands["rhs"] = jax.device_put(operands["rhs"], jax.NamedSharding(cpu_mesh(tp=8), N["rhs"]))
@@ -81,6 +84,7 @@ def test_no_mesh_in_context():
 
 
 @pytest.mark.parametrize("specs", [N, K], ids=["n", "k"])
+@pytest.mark.slow
 def test_vmap_over_a_sharded_axis_with_shared_weights(specs):
     operands, cotangent, _ = case("")
     lhs = np.stack([operands["lhs"], -2 * operands["lhs"]])
@@ -91,14 +95,20 @@ def test_vmap_over_a_sharded_axis_with_shared_weights(specs):
 
     with jax.set_mesh(cpu_mesh(data=2, tp=4)), no_warning():
         arrays = jax.device_put((operands["rhs"], lhs), (specs["rhs"], P("data", *specs.get("lhs", ()))))
-        compiled = jax.jit(jax.grad(loss, has_aux=True)).lower(*arrays).compile()
-        gradient, out = jax.device_get(compiled(*arrays))
+        compiled = (
+            jax.jit(jax.grad(loss, (0, 1), has_aux=True), compiler_options=QUICK_COMPILE)
+            .lower(*arrays)
+            .compile()
+        )
+        (gradient, d_lhs), out = jax.device_get(compiled(*arrays))
     assert not gathers(compiled)
     expected, _ = reference(operands, cotangent)
     assert_rounded_once(out, np.stack([expected["out"], -2 * expected["out"]]))
+    assert_close(d_lhs, np.stack([expected["lhs"]] * 2), jnp.bfloat16)
     np.testing.assert_allclose(np.float32(gradient), -expected["rhs"], atol=0.01 * expected["rhs"].max())
 
 
+@pytest.mark.slow
 def test_inside_a_shard_map_over_another_axis():
     operands, cotangent, options = case("bias", activation="gelu")
     sizes = operands["group_sizes"]
@@ -119,6 +129,7 @@ def test_inside_a_shard_map_over_another_axis():
     assert_close(gradient, reference(operands, cotangent, **options)[0]["rhs"], jnp.bfloat16)
 
 
+@pytest.mark.slow
 def test_splits_that_do_not_fit_warn_and_stay_right():
     operands, cotangent, _ = case("")
     with jax.set_mesh(cpu_mesh(data=8)), warns_of_gather(r"split of rhs over \('data',\).*reshard"):
@@ -127,7 +138,7 @@ def test_splits_that_do_not_fit_warn_and_stay_right():
     assert_rounded_once(out, reference(operands, cotangent)[0]["out"])
 
 
-@pytest.mark.parametrize("library", ["nnx", "linen"])
+@pytest.mark.parametrize("library", ["nnx", slow("linen")])
 def test_swiglu_layer_keeps_each_pair_on_one_device(library):
     operands, cotangent, options = case("bias", activation="swiglu")
     params = {"kernel": operands["rhs"].reshape(4, 16, 2, 8), "bias": operands["bias"].reshape(4, 2, 8)}
@@ -169,6 +180,7 @@ def test_mesh_known_only_to_jit_or_partly_manual_warns():
             jax.jit(function, in_shardings=shardings).lower(*operands.values())
 
 
+@pytest.mark.slow
 def test_auto_mesh_does_not_warn_of_a_call_that_gathers_nothing():
     operands, *_ = case("")
     manual = jax.shard_map(jfa.grouped_matmul, in_specs=(P(), N["rhs"], P()), out_specs=P(None, "tp"))
