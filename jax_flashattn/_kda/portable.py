@@ -71,7 +71,8 @@ def chunk_kda(
     def prepare(*inputs: jax.Array) -> _Chunks:
         q, k, v, g, beta, scale = (x.astype(dtype) for x in inputs)
         g = jnp.where(g < FORGET, FORGET, g)
-        return _prepare(*map(split, (scale * q, k, v, g, beta[..., None])), precision=precision)
+        q, k, v, g, beta = map(split, (scale * q, k, v, g, beta[..., None]))
+        return _prepare(q, k, v, g, beta, precision)
 
     with jax.numpy_rank_promotion("allow"):
         chunks = prepare(q, k, v, g, beta, scale)
