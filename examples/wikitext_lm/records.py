@@ -13,7 +13,7 @@ def read(path: Path, newest_version: int, fields: dict[str, Any]) -> dict[str, A
     try:
         record = json.loads(path.read_bytes())
     except (FileNotFoundError, ValueError, RecursionError) as error:
-        raise ValueError(f"{path.name} cannot be read") from error
+        raise ValueError(f"{path.name} cannot be read: {error}") from error
     if not isinstance(record, dict):
         raise ValueError(f"{path.name} holds {reprlib.repr(record)}; expected an object")
     version = record.get("format_version")
