@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "common/registry.h"
+#include "ffi/placement.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jfa {
@@ -48,7 +49,8 @@ inline Shape shape_of(const ffi::AnyBuffer& buffer) {
 }
 
 // A call's operands and results. Many are optional, so each call lists the ones it has, separated by commas,
-// in its attributes `operands` and `results`. All of them start with the same batch axes.
+// in its attributes `operands` and `results`. All of them start with the same batch axes. A call with a
+// misaligned buffer, or with a result that overlaps another buffer, fails here.
 class Buffers {
  public:
   Buffers(ffi::RemainingArgs operands, ffi::RemainingRets results, std::string_view operand_names,
@@ -59,6 +61,12 @@ class Buffers {
     for (size_t i = 0; i < results.size(); ++i) {
       buffers_.emplace_back(pop_name(result_names), *results.get<ffi::AnyBuffer>(i).value());
     }
+    std::vector<Placement> placements;
+    for (const auto& [name, buffer] : buffers_) {
+      placements.push_back({name, reinterpret_cast<uintptr_t>(buffer.untyped_data()), buffer.size_bytes(),
+                            /*is_result=*/placements.size() >= operands.size()});
+    }
+    if (const auto fault = find_misplacement(placements)) fail(*fault);
   }
 
   bool has(std::string_view name) const { return find(name) != buffers_.end(); }

@@ -1,8 +1,7 @@
 """A custom call to one C++ handler, in a form that XLA can partition along its batch axes."""
 
-import functools
 import itertools
-import warnings
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -57,7 +56,7 @@ class Handler:
         attributes = {name: _ATTRIBUTE_TYPES.get(type(x), lambda x: x)(x) for name, x in attributes.items()}
         attributes |= {"operands": ",".join(inputs), "results": ",".join(outputs)}
         values = _custom_call_p.bind(
-            *inputs.values(),
+            *(inputs.values() if _trusts_slices() else map(_own_buffer, inputs.values())),
             target=self.target,
             result_types=tuple(outputs.values()),
             operand_layouts=tuple(self._layout(name, x.ndim) for name, x in inputs.items()),
@@ -65,12 +64,26 @@ class Handler:
             batch_rank=batch_rank,
             attributes=tuple(attributes.items()),
         )
-        return dict(zip(outputs, values, strict=True))
+        return dict(zip(outputs, map(_own_buffer, values), strict=True))
 
     def _layout(self, name: str, rank: int) -> Layout:
         logical, physical = self._memory_order.get(name, "->").split("->")
         leading = rank - len(logical)
         return (*range(leading), *(leading + logical.index(axis) for axis in physical))[::-1]
+
+
+def _own_buffer(x: jax.Array) -> jax.Array:
+    """Keeps XLA's dynamic-slice fusion from passing a pointer into a larger array in place of x.
+
+    As an operand that could be misaligned, and as a result it could overlap an operand. The barrier costs
+    nothing unless x is such a slice, which is then copied. XLA can see through a barrier on several arrays.
+    """
+    return jax.lax.optimization_barrier(x)
+
+
+def _trusts_slices() -> bool:
+    """Whether the user would rather have an error for a misaligned slice than a copy of every slice."""
+    return os.environ.get("JAX_FLASHATTN_ALIGNED_SLICES") == "1"
 
 
 def _partitionable_rank(shapes: Sequence[Shape], batch_rank: int) -> int:
@@ -82,15 +95,6 @@ def _partitionable_rank(shapes: Sequence[Shape], batch_rank: int) -> int:
         if any(shape[axis] != shapes[0][axis] for shape in shapes):
             return axis
     return batch_rank
-
-
-@functools.cache
-def _warn_of_gather(target: str) -> None:
-    warnings.warn(
-        f"{target} has an operand, such as a bias or mask, that is broadcast along the first batch axis. XLA "
-        "cannot split such a call, so every device runs all of it. Use jax.shard_map or an Explicit mesh.",
-        stacklevel=2,
-    )
 
 
 def _sharding_rule(
@@ -126,11 +130,7 @@ def _lower(
     attributes: tuple[tuple[str, Any], ...],
 ) -> Any:
     shapes = [aval.shape for aval in (*ctx.avals_in, *result_types)]
-    batch_shape = shapes[0][:batch_rank]
     batch_rank = _partitionable_rank(shapes, batch_rank)
-    is_whole = batch_rank < len(batch_shape) and all(size == 1 for size in batch_shape[:batch_rank])
-    if is_whole and getattr(ctx.module_context.axis_context, "num_devices", 1) > 1:
-        _warn_of_gather(target)
     # Both names are XLA's convention for batch-partitionable calls, which jax.lax.linalg follows too.
     extra = {"mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(batch_rank)})}
     if not any(jax.export.is_symbolic_dim(size) for shape in shapes for size in shape):

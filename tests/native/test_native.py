@@ -1,4 +1,4 @@
-"""Compiles each operator's tile schedule for the host, and runs its check against brute force."""
+"""Compiles the tile schedules and the check of buffers for the host, and compares each with brute force."""
 
 import os
 import pathlib
@@ -9,8 +9,8 @@ import pytest
 HERE = pathlib.Path(__file__).parent
 
 
-@pytest.mark.parametrize("check", ["attention_schedule", "grouped_schedule"])
-def test_tiles_cover_the_work_once(check, tmp_path):
+@pytest.mark.parametrize("check", ["attention_schedule", "grouped_schedule", "placement"])
+def test_agrees_with_brute_force(check, tmp_path):
     program = tmp_path / check
     flags = ["-std=c++20", "-O1", "-ftrapv", "-D_GLIBCXX_ASSERTIONS", f"-I{HERE.parents[1] / 'csrc'}"]
     subprocess.run([os.environ.get("CXX", "c++"), *flags, HERE / f"{check}.cc", "-o", program], check=True)
