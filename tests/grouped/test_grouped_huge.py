@@ -1,10 +1,14 @@
 """Tensors of more than 2^31 elements. Only their last rows and their last group are checked on the host."""
 
+import os
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from grouped_reference import assert_matches, differentiate, random_case
+
+import jax_flashattn as jfa
 
 
 @pytest.fixture(autouse=True)
@@ -50,3 +54,24 @@ def test_rows_past_32_bits(implementation):
         return {name: x[-1:] if name == "rhs" else x[-200:] for name, x in results.items()}
 
     assert_matches(jax.device_get(run(last, cotangent)), last, cotangent, options)
+
+
+@pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="needs the GPU to itself: run it without -n")
+def test_weight_gradient_with_rows_past_32_bits(kernels):
+    """G K is above 2^31. With the fewest columns that takes 34 GB, so the weights themselves never exist."""
+    groups, k, n = 2**17 + 1, 2**14, 8
+    rng = np.random.default_rng(0)
+    lhs, cotangent = (rng.integers(-2, 3, (40, width)).astype(np.float32) for width in (k, n))
+
+    @jax.jit
+    def run(lhs, cotangent, sizes):
+        def product(rhs):
+            return jfa.grouped_matmul(lhs, rhs, sizes, implementation=kernels)
+
+        (gradient,) = jax.linear_transpose(product, jax.ShapeDtypeStruct((groups, k, n), lhs.dtype))(
+            cotangent
+        )
+        return gradient[-2:]
+
+    last = run(*(x.astype(jnp.bfloat16) for x in (lhs, cotangent)), pad_front(np.int32([40]), groups))
+    np.testing.assert_array_equal(np.float32(last), [np.zeros((k, n)), lhs.T @ cotangent])

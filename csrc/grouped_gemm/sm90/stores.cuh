@@ -5,16 +5,16 @@
 
 namespace jfa::grouped::sm90 {
 
-// How TMA sees the results. An outer product's is one matrix of G K rows.
+// How TMA sees the results. An outer product has a matrix for each group, and a product only one.
 template <class C>
 struct Stores {
   CUtensorMap out, preactivation;
 
   cudaError_t describe(const Params& params) {
-    const int64_t rows = C::kOuter ? int64_t{params.groups} * params.k : params.m;
-    if (rows > INT32_MAX) return cudaErrorInvalidValue;
+    const int64_t rows = C::kOuter ? params.k : params.m, matrices = C::kOuter ? params.groups : 1;
     auto make_map = [&](CUtensorMap& map, void* data, int width) {
-      return make_tensor_map(map, data, {{width, 1, kPanelColumns}, {rows, width, kChunkRows}});
+      return make_tensor_map(
+          map, data, {{width, 1, kPanelColumns}, {rows, width, kChunkRows}, {matrices, rows * width, 1}});
     };
     if (params.preactivation) {
       JFA_RETURN_IF_ERROR(make_map(preactivation, params.preactivation, preactivation_width(params)));
@@ -46,6 +46,7 @@ __device__ __forceinline__ void store_tiles(const Params& params, const Stores<C
     if (tile.rows == 0) return;
     if (turn % kConsumers != consumer) continue;
     const Panels panels(params, tile);
+    const int matrix = C::kOuter ? tile.group : 0;
 
     auto store_chunk = [&](bool is_out, int first_row, int rows) {
       StagedChunk& staged = shared.staging[consumer][ring.slot(item)];
@@ -56,12 +57,13 @@ __device__ __forceinline__ void store_tiles(const Params& params, const Stores<C
       for (int panel = 0; panel < (gated ? 1 : kPanels); ++panel) {
         const int column = panels.column(panel), room = panels.room(params, panel);
         if (rows < kChunkRows || room < kPanelColumns) {
-          auto* matrix = static_cast<uint16_t*>(is_out ? params.out.data : params.preactivation);
+          auto* data = static_cast<uint16_t*>(is_out ? params.out.data : params.preactivation);
           const int width = is_out ? params.n : preactivation_width(params);
-          store_part_of_panel(staged, panel, matrix + int64_t{first_row} * width + column, width, rows, room);
+          const int64_t row = int64_t{matrix} * params.k + first_row;
+          store_part_of_panel(staged, panel, data + row * width + column, width, rows, room);
         } else if (cute::elect_one_sync()) {
-          cute::SM90_TMA_STORE_2D::copy(is_out ? &stores.out : &stores.preactivation, staged.runs[panel],
-                                        column, first_row);
+          cute::SM90_TMA_STORE_3D::copy(is_out ? &stores.out : &stores.preactivation, staged.runs[panel],
+                                        column, first_row, matrix);
         }
       }
       cute::tma_store_arrive();
@@ -69,11 +71,10 @@ __device__ __forceinline__ void store_tiles(const Params& params, const Stores<C
       ring.release(item++);
     };
 
-    const int first_row = (C::kOuter ? tile.group * params.k : 0) + tile.first_row;
 #pragma unroll 1
     for (int done = 0; done < tile.rows; done += kChunkRows) {
-      if (!C::kOuter && params.preactivation) store_chunk(false, first_row + done, tile.rows - done);
-      store_chunk(true, first_row + done, tile.rows - done);
+      if (!C::kOuter && params.preactivation) store_chunk(false, tile.first_row + done, tile.rows - done);
+      store_chunk(true, tile.first_row + done, tile.rows - done);
     }
   }
 }
