@@ -36,7 +36,7 @@ struct Params {
   int batch, heads, length;
   float scale;
   const void *q, *k, *v;       // [B, T, H, D]
-  const float* g;              // [B, T, H, D]: -inf where a segment starts.
+  const float* g;              // [B, T, H, D]: so low where a segment starts that its exp is 0.
   const float* beta;           // [B, T, H]
   const float* initial_state;  // [B, H, D, D]
   float* matrices;             // Scratch, [B, H, chunks, kMatrices, C, C].
