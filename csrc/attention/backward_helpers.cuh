@@ -31,12 +31,12 @@ struct SlotRun {
   }
 };
 
-// Fills scratch: each query's lse times `lse_factor`, its delta, and zeros for the counters and for the sums
+// Fills scratch: each query's offset, lse and delta, and zeros for the counters and for the sums
 // of d_query. The pass clears those of `spared_heads`, in [B, H, G].
 template <class Element, int Dim>
 static __global__ void __launch_bounds__(kHelperThreads)
     prepare_backward(const __grid_constant__ BackwardParams params, const BackwardScratch scratch,
-                     float lse_factor, int64_t counter_words, Range spared_heads) {
+                     int64_t counter_words, Range spared_heads) {
   constexpr int kRowThreads = Dim / 8, kRowsAtOnce = kHelperThreads / kRowThreads;
   using Run = cutlass::AlignedArray<Element, 8>;
   cutlass::arch::launch_dependent_grids();
@@ -68,10 +68,11 @@ static __global__ void __launch_bounds__(kHelperThreads)
   const int slot = run.first_slot + threadIdx.x, own_query = slot - slot_shift(length);
   const bool has_slot = threadIdx.x < kRunSlots && slot < slots,
              is_live = has_slot && Range{0, length}.contains(own_query);
-  const float lse = is_live ? params.lse[head * problem.queries + own_query] : -INFINITY;
-  const float d_lse = is_live && params.d_lse ? params.d_lse[head * problem.queries + own_query] : 0;
-  const uint32_t word =
-      is_live && problem.dropout_rows ? problem.dropout_rows[head * problem.queries + own_query] : 0;
+  const int64_t own = head * problem.queries + own_query;
+  const RowStatistics row =
+      is_live ? RowStatistics{params.row_max[own], params.row_sum[own]} : RowStatistics{};
+  const float d_lse = is_live && params.d_lse ? params.d_lse[own] : 0;
+  const uint32_t word = is_live && problem.dropout_rows ? problem.dropout_rows[own] : 0;
 
   // What is added to the margin is never read, so it can stay dirty.
   if (!spared_heads.contains(head) && run.first_slot >= kSlotMargin) {
@@ -102,9 +103,9 @@ static __global__ void __launch_bounds__(kHelperThreads)
   __syncthreads();
 
   if (!has_slot) return;
-  const bool sees_nothing = lse == -INFINITY;
-  scratch.lse[head * slots + slot] = sees_nothing ? INFINITY : lse * lse_factor;
-  scratch.delta[head * slots + slot] = sees_nothing ? 0 : deltas[threadIdx.x] - d_lse;
+  scratch.offset[head * slots + slot] = row.offset();
+  scratch.lse[head * slots + slot] = row.lse();
+  scratch.delta[head * slots + slot] = row.sum == 0 ? 0 : deltas[threadIdx.x] - d_lse;
   if (problem.dropout_rows) scratch.dropout_words[head * slots + slot] = word;
 }
 
@@ -156,8 +157,7 @@ cudaError_t launch_before_backward(const BackwardParams& params, const BackwardS
   const int members = schedule.members(p);
   JFA_RETURN_IF_ERROR(launch_find_reaches(p, schedule, scratch.reaches, stream));
   return launch(prepare_backward<typename Config::Element, Config::kDim>, {SlotRun::count(p), kHelperThreads},
-                stream, params, scratch, Config::kGeneral ? 1.f : kLog2E,
-                count_cleared_words(schedule, scratch),
+                stream, params, scratch, count_cleared_words(schedule, scratch),
                 Range{upkeep.cleared_heads.begin * members, upkeep.cleared_heads.end * members});
 }
 

@@ -6,10 +6,35 @@
 
 namespace jfa::attention {
 
+// RowStatistics explains the first two.
 template <int Queries>
 struct alignas(16) QueryStatistics {
-  float lse[Queries];  // In base 2, unless the kernel is general.
-  float delta[Queries];
+  float offset[Queries], lse[Queries], delta[Queries];
+};
+
+// The offsets of a block's queries, in shared memory. Almost always all are 0, which the warp finds out with
+// one load for each thread. That is slow to answer, so make this well before calling any().
+template <int Queries>
+class QueryOffsets {
+ public:
+  __device__ explicit QueryOffsets(const float* offsets) : offsets_(offsets) {
+    static_assert(Queries <= 4 * kWarpThreads);
+    int lane;  // Read afresh: an address kept through the main loop would spill a register.
+    asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+    own_ = reinterpret_cast<const uint4*>(offsets)[min(lane, Queries / 4 - 1)];
+  }
+
+  __device__ bool any() const { return __any_sync(kWholeWarp, own_.x | own_.y | own_.z | own_.w); }
+
+  // `scale` turns a score into a logit.
+  __device__ __forceinline__ void subtract_from(Fragment<Queries>& scores, float scale) const {
+    const SharedColumnValues<float, 0> offset(offsets_);
+    scores.for_each([&](float& score, int, int c) { score = subtract_offset(score, scale, offset(c)); });
+  }
+
+ private:
+  const float* offsets_;
+  uint4 own_;
 };
 
 template <int Queries, bool General>
@@ -19,17 +44,24 @@ class BackwardScores {
   __device__ __forceinline__ BackwardScores(const Block<Queries, true>& block, bool on_edge)
       : block_(block), on_edge_(on_edge), visible_(find_visible<General>(block, on_edge)) {}
 
-  template <class Lse>
-  __device__ __forceinline__ void to_weights(Fragment<Queries>& scores, const Lse& lse) {
+  // Hidden scores become -inf. A general kernel also turns the others into logits.
+  __device__ __forceinline__ void apply_options(Fragment<Queries>& scores) {
     if constexpr (General) {
       to_logits(block_, on_edge_, visible_, scores,
                 [&](float slope, int r, int c) { cap_slopes_(r, c) = slope; });
-      scores.for_each([&](float& logit, int, int c) { logit = fast_exp2((logit - lse(c)) * kLog2E); });
-    } else {
-      if (on_edge_) visible_.apply(scores);
-      const float to_log2 = block_.problem.scale * kLog2E;
-      scores.for_each([&](float& score, int, int c) { score = fast_exp2(fmaf(score, to_log2, -lse(c))); });
+    } else if (on_edge_) {
+      visible_.apply(scores);
     }
+  }
+
+  // What is still to be multiplied in after that.
+  __device__ float scale() const { return General ? 1 : block_.problem.scale; }
+
+  // For scores from which the offsets have been subtracted.
+  template <class Lse>
+  __device__ __forceinline__ void to_weights(Fragment<Queries>& scores, const Lse& lse) const {
+    const float to_log2 = scale() * kLog2E;
+    scores.for_each([&](float& score, int, int c) { score = fast_exp2(fmaf(score, to_log2, -lse(c))); });
   }
 
   // `d` goes from the weights' gradient to that of the scaled products. Dropout also zeroes what it removes

@@ -1,4 +1,7 @@
 // The options that only the general kernels have. Each is a branch that a whole warp takes or skips.
+//
+// The backward pass must find the forward pass's logits to the bit: near -1e9, one bit is a factor of e^64.
+// So the compiler is not left to choose which products to fuse with the sum that follows.
 #pragma once
 
 #include "attention/mask.cuh"
@@ -48,17 +51,17 @@ __device__ __forceinline__ void scale_and_cap(const Block<Columns, Transposed>& 
                                               Fragment<Columns>& scores, OnCap on_cap) {
   const float scale = scale_of(block.problem, block.tile), cap = block.problem.soft_cap;
   if (cap == 0) {
-    scores.for_each([&](float& score, int, int) { score *= scale; });
+    scores.for_each([&](float& score, int, int) { score = __fmul_rn(score, scale); });
     return;
   }
   // The hardware's tanh has 11 bits, too few for a logit near a cap of 50. The closed form cancels near 0,
   // which a large cap would magnify, so a series takes over there.
   const float to_argument = __fdividef(scale, cap);
   scores.for_each([&](float& score, int r, int c) {
-    const float x = score * to_argument, closed = 1 - __fdividef(2, fast_exp2(2 * kLog2E * x) + 1);
-    const float tanh = fabsf(x) < 0.05f ? x * fmaf(x * x, -1.f / 3, 1) : closed;
-    score = cap * tanh;
-    on_cap(1 - tanh * tanh, r, c);
+    const float x = score * to_argument, growth = fast_exp2(2 * kLog2E * x), gap = __fdividef(2, growth + 1);
+    const float tanh = fabsf(x) < 0.05f ? x * fmaf(x * x, -1.f / 3, 1) : 1 - gap;
+    score = __fmul_rn(cap, tanh);
+    on_cap(fminf(growth, FLT_MAX) * gap * gap, r, c);  // 1 - tanh^2, which would cancel near the cap.
   });
 }
 
@@ -86,7 +89,7 @@ __device__ __forceinline__ void add_bias_and_alibi(const Block<Columns, Transpos
       distance[r] = block.column(0) - block.rows[r] + (Transposed ? offset : -offset);
     }
     logits.for_each([&](float& logit, int r, int c) {
-      logit -= slope[r] * fabsf(distance[r] + float(c / 2 * 8 + c % 2));
+      logit = fmaf(-slope[r], fabsf(distance[r] + float(c / 2 * 8 + c % 2)), logit);
     });
   }
 }

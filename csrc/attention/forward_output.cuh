@@ -51,17 +51,19 @@ struct ForwardRows {
       softmax.reset(r, has_sinks ? __ldg(params.sinks + block(0).head(r)) : -INFINITY);
   }
 
-  // Writes the log-sum-exp, and finds the factors that normalise the output.
+  // Writes each row's max and sum, and finds the factors that normalise the output.
   template <class Softmax>
-  __device__ __forceinline__ void store_lse(const Softmax& softmax, float (&factors)[2]) const {
+  __device__ __forceinline__ void store_statistics(const Softmax& softmax, float (&factors)[2]) const {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const auto [lse, factor] = softmax.finish(r);
-      factors[r] = factor * dropout_gain<Config::kDropout>(params.problem);
-      float* to = is_partial()
-                      ? scratch.partial_lse + partial_index(r)
-                      : params.lse + block(0).head(r) * params.problem.queries + query(fragment_row(r));
-      if (lane_index() % 4 == 0 && exists(fragment_row(r))) *to = lse;
+      const auto [max, sum] = softmax.finish(r);
+      factors[r] = (sum == 0 ? 0 : __fdividef(1, sum)) * dropout_gain<Config::kDropout>(params.problem);
+      // One store for the quad: its first thread has the max, and its second the sum.
+      const bool has_max = lane_index() % 4 == 0;
+      float* to = is_partial() ? (has_max ? scratch.partial_max : scratch.partial_sum) + partial_index(r)
+                               : (has_max ? params.row_max : params.row_sum) +
+                                     block(0).head(r) * params.problem.queries + query(fragment_row(r));
+      if (lane_index() % 4 < 2 && exists(fragment_row(r))) *to = has_max ? max : sum;
     }
   }
 

@@ -1,4 +1,4 @@
-// Merges the partial results of decoding over split keys, by their log-sum-exps.
+// Merges the partial results of decoding over split keys, each in proportion to its sum of weights.
 #pragma once
 
 #include <cutlass/arch/grid_dependency_control.h>
@@ -21,18 +21,22 @@ static __global__ void __launch_bounds__(Dim)
   float highest = -FLT_MAX, total = 0, sum = 0;
 #pragma unroll 8
   for (int split = 0; split < splits; ++split)
-    highest = fmaxf(highest, scratch.partial_lse[first + split * rows]);
+    highest = fmaxf(highest, scratch.partial_max[first + split * rows]);
 #pragma unroll 8
   for (int split = 0; split < splits; ++split) {
-    const float weight = __expf(scratch.partial_lse[first + split * rows] - highest);
+    const int64_t at = first + split * rows;
+    const float weight = scratch.partial_sum[at] * __expf(scratch.partial_max[at] - highest);
     total += weight;
-    sum += weight * scratch.partial_out[(first + split * rows) * Dim + threadIdx.x];
+    sum += weight * scratch.partial_out[at * Dim + threadIdx.x];
   }
 
   const int query = row / problem.group, member = row % problem.group,
             head = kv_head * problem.group + member;
-  const float lse = highest + __logf(total), out = total == 0 ? 0 : sum / total;
-  if (threadIdx.x == 0) params.lse[head * problem.queries + query] = lse;
+  const float out = total == 0 ? 0 : sum / total;
+  if (threadIdx.x == 0) {
+    params.row_max[head * problem.queries + query] = highest;
+    params.row_sum[head * problem.queries + query] = total;
+  }
   if (threadIdx.x < problem.value_dim) {
     const int64_t token = head / problem.heads() * problem.queries + query;
     static_cast<Element*>(

@@ -65,16 +65,16 @@ struct Problem {
 
 struct ForwardParams {
   Problem problem;
-  const float* sinks;  // [B, H, G]
-  void* out;           // [B, T, H, G, value_dim]
-  float* lse;          // [B, H, G, T]
+  const float* sinks;        // [B, H, G]; below +inf.
+  void* out;                 // [B, T, H, G, value_dim]
+  float *row_max, *row_sum;  // [B, H, G, T]: see RowStatistics.
   int32_t* scratch;
 };
 
 struct BackwardParams {
   Problem problem;
   const void *out, *d_out;
-  const float *lse, *d_lse;
+  const float *row_max, *row_sum, *d_lse;
   void *d_query, *d_key, *d_value;  // d_query is scaled by `scale` even where `scales` replaces it.
   Pairwise d_bias;                  // float32, zero on entry.
   bool reproducible;

@@ -42,14 +42,16 @@ inline int max_tiles(int rows) { return divide_up(rows, 64) + 1; }
 struct ForwardScratch {
   int* claimed_tiles;
   Reach* reaches;      // [B, tiles]
-  float* partial_lse;  // [B, H, splits, T G]
+  float* partial_max;  // [B, H, splits, T G]
+  float* partial_sum;  // Likewise.
   float* partial_out;  // [B, H, splits, T G, kernel_dim]
 
   ForwardScratch(ScratchCursor& cursor, int group, int queries, int keys, int kernel_dim) {
     const int64_t partial_rows = is_decoding(group, queries) ? max_key_splits(keys) * group * queries : 0;
     claimed_tiles = cursor.take<int>(1);
     reaches = cursor.take<Reach>(max_tiles(queries));
-    partial_lse = cursor.take<float>(partial_rows);
+    partial_max = cursor.take<float>(partial_rows);
+    partial_sum = cursor.take<float>(partial_rows);
     partial_out = cursor.take<float>(partial_rows * kernel_dim);
   }
 };
@@ -66,7 +68,7 @@ struct BackwardScratch {
   float* d_key_values;  // [B, S, H, 2, kernel_dim], used only if several tiles share a key head's group.
 
   Reach* reaches;           // [B, tiles]
-  float* lse;               // [B, H, G, slots]: +inf where the query sees nothing.
+  float *offset, *lse;      // [B, H, G, slots]: see RowStatistics.
   float* delta;             // [B, H, G, slots]: out . d_out - d_lse
   uint32_t* dropout_words;  // [B, H, G, slots]
   float* d_query;  // [B, H, G, kernel_dim / 16, slots / 8, 128]: transposed 16 x 8 pieces in register order.
@@ -80,6 +82,7 @@ struct BackwardScratch {
     progress = cursor.take<int>(int64_t{max_tiles(keys)} * kAddersPerTile);
     d_key_values = cursor.take<float>(group > 1 ? int64_t{keys} * 2 * kernel_dim : 0);
     reaches = cursor.take<Reach>(max_tiles(larger(queries, keys)));
+    offset = cursor.take<float>(slots);
     lse = cursor.take<float>(slots);
     delta = cursor.take<float>(slots);
     dropout_words = cursor.take<uint32_t>(slots);

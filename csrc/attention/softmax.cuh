@@ -16,11 +16,37 @@ __device__ inline float fast_exp2(float x) {
   return y;
 }
 
-// Weights are exp(score - reference). Any reference gives the same softmax, so it follows the row's maximum
-// only once a score exceeds it by a margin. Most blocks then need no shuffles and no rescaling of the output.
+// A weight is exp2(fma(product, scale * log2(e), -reference * log2(e))), which rounds the reference on its
+// own. Up to this size that changes a weight by less than float16 can tell. A larger reference is subtracted
+// from the logits first, which is exact for those that have any weight.
+constexpr float kMaxFoldedReference = 512;
+
+// The part of a row's reference to subtract first: all of it or none.
+__device__ inline float offset_of(float reference) {
+  return fabsf(reference) > kMaxFoldedReference ? reference : 0;
+}
+
+// The product whose logit is lower by `offset`. Both passes must round a logit alike, so nothing is fused.
+__device__ inline float subtract_offset(float product, float scale, float offset) {
+  return __fdividef(__fmul_rn(product, scale) - offset, scale);
+}
+
+// What the forward pass keeps of a row: its probabilities are exp(logit - max) / sum. As one log-sum-exp, a
+// max of -1e9 would swallow the sum.
+struct RowStatistics {
+  float max = -FLT_MAX;  // The last reference, which may lie a little below the highest logit.
+  float sum = 0;         // 0 if nothing was visible.
+
+  // The backward pass takes the probabilities as exp2((logit - offset) * log2(e) - lse).
+  __device__ float offset() const { return sum == 0 ? 0 : offset_of(max); }
+  __device__ float lse() const { return sum == 0 ? INFINITY : fmaf(max - offset(), kLog2E, __log2f(sum)); }
+};
+
+// Weights are exp(logit - reference). Any reference gives the same softmax, so it follows the row's maximum
+// only once a logit exceeds it by a margin. Most blocks then need no shuffles and no rescaling of the output.
 //
-// `General` scores are finished logits, and may be as low as -FLT_MAX. Others are raw products, whose scale
-// folds into the exponent's one multiply-add.
+// `General` scores are finished logits. Others are raw products, whose scale folds into the exponent's one
+// multiply-add.
 template <bool General>
 class OnlineSoftmax {
  public:
@@ -30,8 +56,9 @@ class OnlineSoftmax {
   // Starts row r with one logit that has no value: a sink, or -inf.
   __device__ void reset(int r, float sink) {
     // Finite, so that a row with nothing visible gives exp(-inf) = 0 rather than NaN.
-    reference_[r] = fmaxf(__fdividef(sink, scale_), General ? -FLT_MAX : -1e30f);
+    reference_[r] = sink == -INFINITY ? -FLT_MAX : sink;
     sum_[r] = sink == -INFINITY ? 0 : 0.25f;  // A quad has four threads.
+    has_offsets_ = !General;                  // Until raise() has looked.
   }
 
   struct PerRow {
@@ -48,21 +75,33 @@ class OnlineSoftmax {
     return {fmaxf(chains[0][0], chains[0][1]), fmaxf(chains[1][0], chains[1][1])};
   }
 
-  // Whether any row of the warp needs a higher reference.
+  // Whether the warp must call raise() on this block: a row needs a higher reference, or has an offset.
   __device__ bool is_outgrown(PerRow highest) const {
-    const float excess = fmaxf(highest.values[0] - reference_[0], highest.values[1] - reference_[1]);
-    return __any_sync(kWholeWarp, excess * scale_ > kMarginBits / kLog2E);
+    const float excess = fmaxf(fmaf(highest.values[0], scale_, -reference_[0]),
+                               fmaf(highest.values[1], scale_, -reference_[1]));
+    return __any_sync(kWholeWarp, has_offsets_ || excess > kMarginBits / kLog2E);
   }
 
-  // Moves the references up to the rows' maxima. Returns what the earlier weights must be multiplied by.
-  __device__ PerRow raise(PerRow highest) {
+  // Moves the references up to the rows' maxima, and subtracts any offsets from the scores. Returns what the
+  // earlier weights must be multiplied by.
+  template <int Columns>
+  __device__ __forceinline__ PerRow raise(PerRow highest, Fragment<Columns>& scores) {
     PerRow decay;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const float raised = fmaxf(reference_[r], quad_max(highest.values[r]));
-      decay.values[r] = fast_exp2((reference_[r] - raised) * (scale_ * kLog2E));
+      const float logit = __fmul_rn(quad_max(highest.values[r]), scale_);
+      const float raised = logit > reference_[r] ? logit : reference_[r];
+      decay.values[r] = fast_exp2((reference_[r] - raised) * kLog2E);
       reference_[r] = raised;
       sum_[r] *= decay.values[r];
+    }
+    if constexpr (!General) {
+      has_offsets_ = __any_sync(kWholeWarp, has_offset(0) || has_offset(1));
+      if (has_offsets_) [[unlikely]] {
+        scores.for_each([&](float& score, int r, int) {
+          score = subtract_offset(score, scale_, offset_of(reference_[r]));
+        });
+      }
     }
     return decay;
   }
@@ -70,29 +109,30 @@ class OnlineSoftmax {
   // Turns scores into weights.
   template <int Columns>
   __device__ __forceinline__ void absorb(Fragment<Columns>& scores) {
-    const float to_log2 = scale_ * kLog2E, shift[2] = {reference_[0] * to_log2, reference_[1] * to_log2};
+    const float to_log2 = scale_ * kLog2E, shift[2] = {folded(0) * kLog2E, folded(1) * kLog2E};
     scores.for_each([&](float& score, int r, int) {
       score = fast_exp2(General ? (score - reference_[r]) * kLog2E : fmaf(score, to_log2, -shift[r]));
       sum_[r] += score;  // Of this thread's columns; finish() sums over the quad.
     });
   }
 
-  struct Row {
-    float lse;     // -inf if nothing was visible.
-    float factor;  // Normalises the weighted sum.
-  };
-
-  __device__ Row finish(int r) const {
-    const float sum = quad_sum(sum_[r]);
-    return {fmaf(reference_[r], scale_, __logf(sum)), sum == 0 ? 0 : __fdividef(1, sum)};
-  }
+  __device__ RowStatistics finish(int r) const { return {reference_[r], quad_sum(sum_[r])}; }
 
  private:
   // Weights stay below 16, well inside float16. A smaller margin rounds fewer leading weights, but is slower.
   static constexpr int kMarginBits = 4;
 
+  // A row that has seen nothing yet has no scores to subtract from.
+  __device__ bool has_offset(int r) const {
+    return fabsf(reference_[r]) > kMaxFoldedReference && reference_[r] != -FLT_MAX;
+  }
+  __device__ float folded(int r) const {
+    return fabsf(reference_[r]) > kMaxFoldedReference ? 0 : reference_[r];
+  }
+
   float scale_;
   float reference_[2] = {}, sum_[2] = {};
+  bool has_offsets_ = false;
 };
 
 }  // namespace jfa::attention

@@ -135,7 +135,8 @@ ffi::Error forward(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Remain
         .problem = p,
         .sinks = buffers.optional<float>("sinks", ffi::F32, {h, g}),
         .out = buffers.required("out", dtype, {h, g, t, p.value_dim}),
-        .lse = buffers.required<float>("lse", ffi::F32, {h, g, t}),
+        .row_max = buffers.required<float>("row_max", ffi::F32, {h, g, t}),
+        .row_sum = buffers.required<float>("row_sum", ffi::F32, {h, g, t}),
         .scratch = read_scratch(buffers, p, false),
     };
     launch_kernel(kernel_name("forward", dtype, p, is_decoding(g, t)), params, stream);
@@ -155,7 +156,8 @@ ffi::Error backward(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Remai
         .problem = p,
         .out = buffers.required("out", dtype, {h, g, t, p.value_dim}),
         .d_out = buffers.required("d_out", dtype, {h, g, t, p.value_dim}),
-        .lse = buffers.required<float>("lse", ffi::F32, {h, g, t}),
+        .row_max = buffers.required<float>("row_max", ffi::F32, {h, g, t}),
+        .row_sum = buffers.required<float>("row_sum", ffi::F32, {h, g, t}),
         .d_lse = buffers.optional<float>("d_lse", ffi::F32, {h, g, t}),
         .d_query = buffers.required("d_query", dtype, {h, g, t, p.key_dim}),
         .d_key = buffers.required("d_key", dtype, {h, p.keys, p.key_dim}),

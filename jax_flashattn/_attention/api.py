@@ -206,9 +206,15 @@ def _attention(
     return_lse: bool,
 ) -> Any:
     sharding.check(given)
-    results = primitives.attend(sharding.align(to_arrays(given, broadcast_dropout)), options, implementation)
+    arrays = sharding.align(to_arrays(given, broadcast_dropout))
+    results = primitives.attend(arrays, options, implementation, return_lse)
     out = merge_heads(results["out"])
-    return (out, merge_heads(results["lse"][..., None])[..., 0]) if return_lse else out
+    if not return_lse:
+        return out
+    lse = merge_heads(results["lse"][..., None])[..., 0]
+    if "sinks" in given:
+        lse = jnp.where(given["sinks"][..., None, :] == jnp.inf, jnp.inf, lse)
+    return out, lse
 
 
 def split_heads(x: jax.Array, key_heads: int) -> jax.Array:
@@ -248,6 +254,10 @@ def to_arrays(given: Arrays, broadcast_dropout: bool = False) -> Arrays:
             arrays[name] = jnp.broadcast_to(split_axis(x.astype(dtype), -1), (*leading, group))
         elif name in ("query_segments", "key_segments"):
             arrays[name] = for_each_head(x)
+    if (
+        "sinks" in given
+    ):  # The largest finite sink takes all the weight too, and can be subtracted from itself.
+        arrays["sinks"] = jnp.minimum(arrays["sinks"], jnp.finfo(dtype).max)
     bounds = {"query_seq_lengths": rows, "key_value_seq_lengths": columns, "query_offset": 0}
     if bounds.keys() & given.keys():
         values = (jnp.asarray(given.get(name, default), jnp.int32) for name, default in bounds.items())

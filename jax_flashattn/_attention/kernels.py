@@ -49,11 +49,11 @@ def forward(arrays: Arrays, *, options: Options) -> Arrays:
     query = operands["query"]
     types = {
         "out": jax.ShapeDtypeStruct((*query.shape[:-1], operands["value"].shape[-1]), query.dtype),
-        "lse": jax.ShapeDtypeStruct(query.shape[:-1], jnp.float32),
+        **dict.fromkeys(("row_max", "row_sum"), jax.ShapeDtypeStruct(query.shape[:-1], jnp.float32)),
         "scratch": _scratch(operands, backward=False),
     }
     results = _FORWARD(operands, types, batch_rank=query.ndim - 3, **_attributes(options))
-    return {"out": results["out"][..., : arrays["value"].shape[-1]], "lse": results["lse"]}
+    return results | {"out": results["out"][..., : arrays["value"].shape[-1]]}
 
 
 def backward(arrays: Arrays, *, options: Options, bias_summed_axes: tuple[int, ...] | None) -> Arrays:

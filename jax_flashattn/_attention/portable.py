@@ -3,10 +3,10 @@
 import jax
 import jax.numpy as jnp
 
+from . import softmax
 from .problem import Arrays, Options, bias_gradient_shape
 from .tiles import BLOCK_SIZE, Block, Tiling
 
-Pair = tuple[jax.Array, jax.Array]
 Triple = tuple[jax.Array, jax.Array, jax.Array]
 
 
@@ -14,51 +14,44 @@ def is_empty(arrays: Arrays) -> bool:
     return 0 in (*arrays["query"].shape, *arrays["key"].shape)
 
 
-def finite_or_zero(x: jax.Array) -> jax.Array:
-    """What to subtract from logits whose maximum is x. A row with no key then gets exp(-inf) and not NaN."""
-    return jnp.where(x == -jnp.inf, 0, x)
-
-
 def forward(arrays: Arrays, *, options: Options, block_size: int = BLOCK_SIZE) -> Arrays:
     tiling = Tiling(arrays, options, block_size)
     query, value = arrays["query"], arrays["value"]
-    # A sink is one more logit with no value: the state from which the online softmax starts.
-    sinks = arrays["sinks"][..., None] if "sinks" in arrays else -jnp.inf
+    start = softmax.start(arrays)
 
-    def attend_rows(rows: Block, results: Pair) -> Pair:
+    def attend_rows(rows: Block, results: Arrays) -> Arrays:
         query_rows = tiling.take_rows(query, rows)
 
         def attend_tile(columns: Block, state: Triple) -> Triple:
             old_max, total, weighted = state
             tile = tiling.tile(query_rows, rows, columns)
             new_max = jnp.maximum(old_max, jax.lax.stop_gradient(tile.logits).max(-1))
-            shift = finite_or_zero(new_max)
-            weights, rescale = jnp.exp(tile.logits - shift[..., None]), jnp.exp(old_max - shift)
+            weights, rescale = jnp.exp(tile.logits - new_max[..., None]), jnp.exp(old_max - new_max)
             total = rescale * total + weights.sum(-1)
             if tile.dropout_factor is not None:
                 weights *= tile.dropout_factor
             update = tiling.product("...gts,...se->...gte", weights, tile.value)
             return new_max, total, rescale[..., None] * weighted + update
 
-        shape = query_rows.shape[:-1]
         state = (
-            jnp.broadcast_to(sinks, shape).astype(tiling.dtype),
-            jnp.ones(shape, tiling.dtype),
-            jnp.zeros((*shape, value.shape[-1]), tiling.dtype),
+            rows.take(start["row_max"], -1),
+            rows.take(start["row_sum"], -1),
+            jnp.zeros((*query_rows.shape[:-1], value.shape[-1]), tiling.dtype),
         )
         row_max, total, weighted = tiling.for_each_column_block(rows, attend_tile, state)
-        total = jnp.where(total == 0, 1, total)
-        out, lse = (weighted / total[..., None]).astype(query.dtype), row_max + jnp.log(total)
-        if rows.is_new is not None:
-            out = jnp.where(rows.is_new[:, None], out, rows.take(results[0], -2))
-            lse = jnp.where(rows.is_new, lse, rows.take(results[1], -1))
-        return rows.put(results[0], out, -2), rows.put(results[1], lse, -1)
+        out = (weighted / softmax.divisor(total)[..., None]).astype(query.dtype)
+        return {
+            "out": rows.put_new(results["out"], out, -2),
+            "row_max": rows.put_new(results["row_max"], row_max, -1),
+            "row_sum": rows.put_new(results["row_sum"], total, -1),
+        }
 
-    out = jnp.zeros((*query.shape[:-1], value.shape[-1]), query.dtype)
-    lse = jnp.broadcast_to(sinks, query.shape[:-1]).astype(tiling.dtype)
-    if not is_empty(arrays):
-        out, lse = tiling.for_each_row_block(attend_rows, (out, lse))
-    return {"out": out, "lse": lse}
+    results: Arrays = {"out": jnp.zeros((*query.shape[:-1], value.shape[-1]), query.dtype), **start}
+    return results if is_empty(arrays) else tiling.for_each_row_block(attend_rows, results)
+
+
+def out_and_lse(rows: Arrays, **_: object) -> Arrays:
+    return {"out": rows["out"], "lse": softmax.finite_lse(rows)}
 
 
 def backward(
@@ -68,12 +61,12 @@ def backward(
     bias_summed_axes: tuple[int, ...] | None,
     block_size: int = BLOCK_SIZE,
 ) -> Arrays:
-    """Recomputes each tile's probabilities from the log-sum-exp. d_query always has the static scale."""
+    """Recomputes each tile's probabilities from max and sum. d_query always has the static scale."""
     tiling = Tiling(arrays, options, block_size)
 
     def differentiate_rows(rows: Block, gradients: Arrays) -> Arrays:
         query, d_out = tiling.take_rows(arrays["query"], rows), tiling.take_rows(arrays["d_out"], rows)
-        lse = finite_or_zero(rows.take(arrays["lse"], -1))[..., None]
+        row_max, row_sum = (rows.take(arrays[name], -1)[..., None] for name in ("row_max", "row_sum"))
         # The softmax's own term: the mean of d_probabilities under the probabilities.
         mean = (rows.take(arrays["out"], -2).astype(tiling.dtype) * d_out.astype(tiling.dtype)).sum(-1)[
             ..., None
@@ -83,7 +76,7 @@ def backward(
 
         def differentiate_tile(columns: Block, sums: Arrays) -> Arrays:
             tile = tiling.tile(query, rows, columns)
-            probabilities = weights = jnp.exp(tile.logits - lse)
+            probabilities = weights = softmax.probabilities(tile.logits, row_max, row_sum)
             d_probabilities = tiling.product("...gte,...se->...gts", d_out, tile.value)
             if tile.dropout_factor is not None:
                 weights, d_probabilities = (
@@ -91,8 +84,6 @@ def backward(
                     d_probabilities * tile.dropout_factor,
                 )
             d_logits = probabilities * (d_probabilities - mean)
-            if "d_lse" in arrays:  # which may be NaN for a row with no key, as when two such were merged
-                d_logits = jnp.where(probabilities == 0, 0, d_logits)
             sums = dict(sums)
             if bias_summed_axes is not None:
                 update = d_logits.sum(bias_summed_axes, keepdims=True)
@@ -147,5 +138,8 @@ def tangent(arrays: Arrays, *, options: Options) -> Arrays:
     # vmap may have given a bias and its tangent different broadcast axes.
     pairs = {name: jnp.broadcast_arrays(arrays[name], tangent) for name, tangent in tangents.items()}
     primals, tangents = ({name: pair[i] for name, pair in pairs.items()} for i in range(2))
-    _, results = jax.jvp(lambda moved: forward({**arrays, **moved}, options=options), (primals,), (tangents,))
-    return results
+
+    def attend(moved: Arrays) -> Arrays:
+        return out_and_lse(forward({**arrays, **moved}, options=options))
+
+    return jax.jvp(attend, (primals,), (tangents,))[1]

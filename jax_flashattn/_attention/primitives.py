@@ -5,7 +5,7 @@ reverse mode calls two handlers and never lowers the tangent.
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -15,7 +15,7 @@ from jax.core import ShapedArray
 from jax.interpreters import ad
 
 from .. import _ffi
-from . import kernels, portable
+from . import kernels, portable, softmax
 from .problem import Arrays, Options, accumulator_dtype, bias_gradient_shape
 from .tiles import GPU_BLOCK_SIZE
 
@@ -24,12 +24,15 @@ DIFFERENTIABLE = ("query", "key", "value", "bias", "scales", "sinks")
 Types = Mapping[str, ShapedArray]
 
 
-def _forward_types(arrays: Types, **_: Any) -> Types:
-    query = arrays["query"]
-    return {
-        "out": _ffi.result_like(query, 1, arrays["value"].shape[-1:]),
-        "lse": _ffi.result_like(query, 1, dtype=accumulator_dtype(query.dtype)),
-    }
+def _types(*per_row: str) -> Callable[..., Types]:
+    """The types of `out` and of results that have one number for each row."""
+
+    def types(arrays: Types, **_: Any) -> Types:
+        query = arrays["query"]
+        row = _ffi.result_like(query, 1, dtype=accumulator_dtype(query.dtype))
+        return {"out": _ffi.result_like(query, 1, arrays["value"].shape[-1:]), **dict.fromkeys(per_row, row)}
+
+    return types
 
 
 def _backward_types(arrays: Any, *, options: Options, bias_summed_axes: tuple[int, ...] | None) -> Types:
@@ -51,7 +54,7 @@ _ROWS = ("query group", "sequence")
 _WHOLE_AXES = {
     **dict.fromkeys(("query", "out", "d_out"), (*_ROWS, "feature")),
     **dict.fromkeys(("key", "value"), ("sequence", "feature")),
-    **dict.fromkeys(("lse", "d_lse", "dropout_rows"), _ROWS),
+    **dict.fromkeys(("row_max", "row_sum", "d_lse", "dropout_rows"), _ROWS),
     **dict.fromkeys(("bias", "mask"), (*_ROWS, "key sequence")),
     **dict.fromkeys(("query_segments", "key_segments", "dropout_columns"), ("sequence",)),
     **dict.fromkeys(("alibi_slopes", "sinks"), ("query group",)),
@@ -66,7 +69,7 @@ _operator = functools.partial(
 
 forward = _operator(
     "jfa_attention_forward",
-    result_types=_forward_types,
+    result_types=_types("row_max", "row_sum"),
     portable=portable.forward,
     portable_on_cuda=functools.partial(portable.forward, block_size=GPU_BLOCK_SIZE),
     kernel=kernels.forward,
@@ -80,18 +83,18 @@ backward = _operator(
     kernel=kernels.backward,
     obstacle=functools.partial(kernels.obstacle, "backward"),
 )
-# The identity on out and lse. Not a custom_jvp, whose rule JAX drops when it splits a scan under a second
-# derivative, leaving a silent zero.
+# Makes out and lse from the forward pass's results, and gives them a derivative. Not a custom_jvp, whose rule
+# JAX drops when it splits a scan under a second derivative, leaving a silent zero.
 _with_derivative = _operator(
     "jfa_attention_with_derivative",
-    result_types=_forward_types,
-    portable=lambda arrays, **_: arrays,
-    kernel=lambda arrays, **_: arrays,
+    result_types=_types("lse"),
+    portable=portable.out_and_lse,
+    kernel=portable.out_and_lse,
     obstacle=lambda *_, **__: None,
 )
 _tangent = _operator(
     "jfa_attention_tangent",
-    result_types=_forward_types,
+    result_types=_types("lse"),
     portable=portable.tangent,
     kernel=portable.tangent,  # never chosen
     obstacle=lambda *_, **__: _ffi.Obstacle(
@@ -101,17 +104,20 @@ _tangent = _operator(
 
 
 def name_for_remat(results: Arrays) -> Arrays:
-    """A remat policy that saves this name keeps both out and lse, and so needs no second forward call."""
+    """A remat policy that saves this name keeps all the results, and so needs no second forward call."""
     return {name: checkpoint_name(x, "flash_attention") for name, x in results.items()}
 
 
-def attend(arrays: Arrays, options: Options, implementation: _ffi.Implementation) -> Arrays:
-    """Differentiable `out` and `lse`."""
+def attend(arrays: Arrays, options: Options, implementation: _ffi.Implementation, with_lse: bool) -> Arrays:
+    """Differentiable `out`, and `lse` if asked: -inf for a row with no visible key."""
     arrays = _ffi.vary_together(arrays)
-    results = forward(jax.lax.stop_gradient(arrays), implementation=implementation, options=options)
-    return _with_derivative(
-        {**arrays, **name_for_remat(results)}, implementation=implementation, options=options
-    )
+    params: dict[str, Any] = {"implementation": implementation, "options": options}
+    rows = name_for_remat(forward(jax.lax.stop_gradient(arrays), **params))
+    results = _with_derivative({**arrays, **rows}, **params)
+    if not with_lse:
+        return {"out": results["out"]}
+    # This also drops such a row's cotangent, which may be NaN, as when two of them were merged.
+    return results | {"lse": jnp.where(rows["row_sum"] == 0, -jnp.inf, results["lse"])}
 
 
 def _jvp(
@@ -164,14 +170,14 @@ def gradients(arrays: Arrays, wanted: Types, options: Options, implementation: _
         shape = wanted["bias"].shape
         summed_axes = tuple(axis for axis in range(-len(shape), 0) if shape[axis] == 1)
     results = backward(
-        {name: x for name, x in arrays.items() if name != "sinks"},  # the log-sum-exp holds them
+        {name: x for name, x in arrays.items() if name != "sinks"},  # max and sum hold them
         implementation=implementation,
         options=options,
         bias_summed_axes=summed_axes,
     )
     found = {name.removeprefix("d_"): x for name, x in results.items()}
 
-    dtype = arrays["lse"].dtype
+    dtype = arrays["row_sum"].dtype
     if "scales" in arrays:
         unscaled = found["query"].astype(dtype) / options.scale
         found["query"] = arrays["scales"][..., None, None, None] * unscaled
@@ -181,12 +187,15 @@ def gradients(arrays: Arrays, wanted: Types, options: Options, implementation: _
             )  # padding may hold NaN
             found["scales"] = terms.sum((-3, -2, -1))
     if "sinks" in wanted:
-        out, d_out = arrays["out"].astype(dtype), arrays["d_out"].astype(dtype)
-        mean = jnp.where(out == 0, 0, out * d_out).sum(-1)
-        # Rounding can leave the log-sum-exp of an otherwise empty row just below its sink.
-        share = jnp.exp(jnp.minimum(arrays["sinks"][..., None] - portable.finite_or_zero(arrays["lse"]), 0))
-        found["sinks"] = (share * (arrays.get("d_lse", 0) - mean)).sum(-1)
+        found["sinks"] = sinks_gradient(arrays)
     return found
+
+
+def sinks_gradient(arrays: Arrays) -> jax.Array:
+    out, d_out = (arrays[name].astype(arrays["row_sum"].dtype) for name in ("out", "d_out"))
+    mean = jnp.where(out == 0, 0, out * d_out).sum(-1)
+    share = softmax.probabilities(arrays["sinks"][..., None], arrays["row_max"], arrays["row_sum"])
+    return (share * (arrays.get("d_lse", 0) - mean)).sum(-1)
 
 
 def _refuse_second_derivative(*_: Any, **__: Any) -> NoReturn:

@@ -5,7 +5,8 @@ split batch and heads. Only query, key and value are always there.
 
     query, out                           [..., h, g, t, d] and [..., h, g, t, e]
     key, value                           [..., h, s, d] and [..., h, s, e]
-    lse                                  [..., h, g, t], the log-sum-exp
+    row_max, row_sum                     [..., h, g, t]: a row's probabilities are exp(logit - max) / sum
+    lse                                  [..., h, g, t], the log-sum-exp, max + log(sum)
     bias, mask                           [..., h, g, t, s], where any axis may be 1
     bounds                               [..., h, 3]: query length, key length, query offset
     query_segments, key_segments         [..., h, t] and [..., h, s]
@@ -13,7 +14,8 @@ split batch and heads. Only query, key and value are always there.
     alibi_slopes, sinks                  [..., h, g]
     dropout_rows, dropout_columns        [..., h, g, t] and [..., h, s]
 
-A gradient is named d_<array>.
+A gradient is named d_<array>. The backward pass reads max and sum, not lse, in which a max of -1e9 swallows
+the sum. Both are finite: a row with no visible key has a sum of 0.
 """
 
 import dataclasses

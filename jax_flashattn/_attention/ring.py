@@ -16,8 +16,8 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from .. import _ffi
-from . import api, checks, portable, primitives
-from .problem import Arrays, Options, accumulator_dtype
+from . import api, checks, primitives, softmax
+from .problem import Arrays, Options
 
 AnyArray = TypeVar("AnyArray", jax.Array, np.ndarray)
 
@@ -35,6 +35,8 @@ def ring_attention(
     is_causal: bool = False,
     local_window_size: api.Window = None,
     segment_ids: ArrayLike | None = None,
+    logits_soft_cap: float | None = None,
+    sinks: ArrayLike | None = None,
     zigzag: bool = False,
     implementation: _ffi.Implementation = None,
 ) -> jax.Array:
@@ -51,6 +53,8 @@ def ring_attention(
         is_causal: Likewise, by position in the whole sequence.
         local_window_size: Likewise. Contiguous shards that the window cannot reach are not sent.
         segment_ids: This device's shard, int[..., T]. Needs T = S.
+        logits_soft_cap: As for `dot_product_attention`.
+        sinks: Likewise, float[H]. A row counts its sink once, however many devices there are.
         zigzag: The sequence was put in the order of `to_zigzag`, which gives all devices equal causal work.
         implementation: "cutlass", "xla" or None, as for `dot_product_attention`.
 
@@ -65,7 +69,7 @@ def ring_attention(
         raise ValueError(
             f"axis_name is {axis_name!r}; expected an axis of an enclosing jax.shard_map"
         ) from None
-    *batch, rows, _, dim = query.shape
+    *batch, rows, heads, dim = query.shape
     columns = key.shape[-3]
     chunks = 2 if checks.flag("zigzag", zigzag) else 1
     if rows % chunks or columns % chunks:
@@ -84,11 +88,19 @@ def ring_attention(
             )
         ids = checks.segment_ids("segment_ids", segment_ids, batch, rows)
         given["query_segments"] = given["key_segments"] = chunked(ids, -1)
+    if sinks is not None:
+        given["sinks"] = checks.real("sinks", sinks, (*batch, heads), "[..., heads]")[..., None, :]
     static_scale, scale_array = api.split_scale(scale, dim)
     if scale_array is not None:
         given["scale"] = scale_array
     left, right = checks.window(local_window_size, is_causal)
-    options = Options(static_scale, left, right, precision=jax.default_matmul_precision.value)
+    options = Options(
+        static_scale,
+        left,
+        right,
+        checks.soft_cap(logits_soft_cap),
+        precision=jax.default_matmul_precision.value,
+    )
 
     ring = Ring(axis_name, devices, chunks, options, implementation)
     arrays = _ffi.vary_together({**api.to_arrays(given), **ring.starts(rows // chunks, columns // chunks)})
@@ -112,25 +124,17 @@ class Ring:
     def forward(self, arrays: Arrays) -> Arrays:
         def attend(problem: Arrays, merged: Arrays, _: Arrays) -> tuple[Arrays, Arrays]:
             part = primitives.forward(problem, implementation=self.implementation, options=self.options)
-            lse = jnp.logaddexp(merged["lse"], part["lse"])
-            out = sum(
-                jnp.exp(x["lse"] - portable.finite_or_zero(lse))[..., None] * x["out"].astype(lse.dtype)
-                for x in (merged, part)
-            )
-            return {"out": jnp.asarray(out), "lse": lse}, {}
+            return softmax.merge(merged, part), {}
 
-        query = arrays["query"]
-        dtype = accumulator_dtype(query.dtype)
-        nothing = {
-            "out": jnp.zeros_like(query, dtype, shape=(*query.shape[:-1], arrays["value"].shape[-1])),
-            "lse": jnp.full_like(query[..., 0], -jnp.inf, dtype),
-        }
+        query, start = arrays["query"], softmax.start(arrays)
+        shape = (*query.shape[:-1], arrays["value"].shape[-1])
+        nothing = {"out": jnp.zeros_like(query, start["row_sum"].dtype, shape=shape), **start}
         merged, _ = self._circulate(arrays, attend, nothing, {})
-        return {"out": merged["out"].astype(query.dtype), "lse": merged["lse"]}
+        return {**merged, "out": merged["out"].astype(query.dtype)}
 
     def backward(self, arrays: Arrays) -> Arrays:
-        """Given the whole row's out and lse, each pair of chunks gives its exact share of the gradients."""
-        dtype = arrays["lse"].dtype
+        """Given the whole row's results, each pair of chunks gives its exact share of the gradients."""
+        dtype = arrays["row_sum"].dtype
 
         def differentiate(problem: Arrays, staying: Arrays, travelling: Arrays) -> tuple[Arrays, Arrays]:
             wanted = {name: jax.typeof(problem[name]) for name in staying}
@@ -146,7 +150,10 @@ class Ring:
         staying, travelling = self._circulate(
             arrays, differentiate, zeros("query", "scales"), zeros("key", "value")
         )
-        return {name: x.astype(arrays[name].dtype) for name, x in {**staying, **travelling}.items()}
+        gradients = {**staying, **travelling}
+        if "sinks" in arrays:
+            gradients["sinks"] = primitives.sinks_gradient(arrays)
+        return {name: x.astype(arrays[name].dtype) for name, x in gradients.items()}
 
     def _circulate(
         self, arrays: Arrays, visit: Callable[..., tuple[Arrays, Arrays]], staying: Arrays, travelling: Arrays
@@ -194,7 +201,7 @@ class Ring:
         return {name: jnp.flip(x, axes.get(name, _CHUNK_AXIS)) for name, x in arrays.items()}
 
     def _problem(self, arrays: Arrays) -> Arrays:
-        problem = dict(arrays)
+        problem = {name: x for name, x in arrays.items() if name != "sinks"}  # The merge starts from them.
         offset = problem.pop("query_start") - problem.pop("key_start")
         if self.options.window_left is not None or self.options.window_right is not None:
             *leading, columns, _ = arrays["key"].shape

@@ -47,6 +47,12 @@ class Block(NamedTuple):
             x, update, self.start, axis % x.ndim, allow_negative_indices=False
         )
 
+    def put_new(self, x: jax.Array, update: jax.Array, axis: int) -> jax.Array:
+        """`put`, but what the block before has written stays."""
+        if self.is_new is not None:
+            update = jnp.where(self.is_new.reshape(-1, *[1] * ~axis), update, self.take(x, axis))
+        return self.put(x, update, axis)
+
     def add(self, x: jax.Array, update: jax.Array, axis: int) -> jax.Array:
         return self.put(x, self.take(x, axis) + update, axis)
 
@@ -68,6 +74,14 @@ def for_each_block(
 
     begin, end = span or (0, length)
     return lax.fori_loop(jnp.int32(begin // size), jnp.int32(-(-end // size)), step, carry)
+
+
+def _rounded(product: jax.Array) -> jax.Array:
+    """Keeps a product from being fused with the next sum, as XLA would do for only some uses of a logit.
+
+    A huge logit would then differ from its own row's maximum by many nats. The bound changes no finite value.
+    """
+    return jnp.maximum(product, jnp.finfo(product.dtype).min)
 
 
 class Tile(NamedTuple):
@@ -146,16 +160,17 @@ class Tiling:
             in_range = columns.positions[:, None] < self.key_length[..., None, None]
             key, value = jnp.where(in_range, key, 0), jnp.where(in_range, value, 0)
 
-        logits = self.scale * self.product("...gtd,...sd->...gts", query, key)
+        logits = _rounded(self.scale * self.product("...gtd,...sd->...gts", query, key))
         cap_slope = None
         if options.soft_cap is not None:
-            tanh = jnp.tanh(logits / options.soft_cap)
-            logits, cap_slope = options.soft_cap * tanh, 1 - tanh * tanh
+            ratio = logits / options.soft_cap
+            # The slope is 1 - tanh^2, which would cancel near the cap.
+            logits, cap_slope = _rounded(options.soft_cap * jnp.tanh(ratio)), jnp.cosh(ratio) ** -2
         if "bias" in arrays:
             logits += columns.take(rows.take(arrays["bias"], -2), -1).astype(self.dtype)
         distance = columns.positions - rows.positions[:, None] - self.offset[..., None, None, None]
         if "alibi_slopes" in arrays:
-            logits -= arrays["alibi_slopes"][..., None, None] * jnp.abs(distance).astype(self.dtype)
+            logits -= _rounded(arrays["alibi_slopes"][..., None, None] * jnp.abs(distance).astype(self.dtype))
         if conditions := self._conditions(rows, columns, distance):
             logits = jnp.where(functools.reduce(jnp.logical_and, conditions), logits, -jnp.inf)
 

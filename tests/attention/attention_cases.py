@@ -1,6 +1,7 @@
 """A test case is a shape, a dtype and named features. `check` runs one against the reference, in one jit."""
 
 import dataclasses
+import re
 import zlib
 
 import jax
@@ -77,6 +78,40 @@ def infinite_bias(rng, case):
     return {"bias": values}
 
 
+def padding_bias(lowest):
+    """A causal mask with left padding, as a bias: the first rows have `lowest` throughout."""
+
+    def make(rng, case):
+        j, padding = np.arange(case.s), integers(rng, case.s // 4, case.s, logits_shape(case, "b111"))
+        visible = (j >= padding) & (j <= np.arange(case.t)[:, None] + case.s - case.t)
+        return {"bias": np.where(visible, 0, lowest).astype(np.float32)}
+
+    return make
+
+
+def row_bias(rng, case):
+    """Each row has a size of its own, so that small and huge ones share a warp."""
+    sizes = np.float32([0, 500, -500, 520, -520, 2**40, -(2**40), 3e38, -3e38])
+    return {"bias": rng.choice(sizes, logits_shape(case, "bht1"))}
+
+
+def large_logits(rng, case):
+    """The keys share a direction, which moves each row's logits by up to 800."""
+    query = normal(rng, (*case.batch, case.t, case.heads, case.d), case.dtype)
+    key = normal(rng, (*case.batch, case.s, case.key_heads, case.d), case.dtype)
+    query[..., 0], key[..., 0] = rng.uniform(-100, 100, query.shape[:-1]), 8 * case.d**0.5
+    return {"query": query, "key": key}
+
+
+def huge_logits(rng, case):
+    """Multiples of a power of two, so that products are exact and some tie. A few rows are 0 instead."""
+    unit = 2.0 ** (9 if case.dtype == "float16" else rng.choice([12, 25, 50]))
+    query = integers(rng, -2, 2, (*case.batch, case.t, case.heads, case.d))
+    query *= rng.random((*query.shape[:-1], 1)) < 0.9
+    key = integers(rng, -2, 2, (*case.batch, case.s, case.key_heads, case.d))
+    return {name: (unit * x).astype(jnp.dtype(case.dtype)) for name, x in (("query", query), ("key", key))}
+
+
 def fixed(**options):
     return lambda rng, case: options
 
@@ -120,6 +155,11 @@ FEATURES = {
     "bias": bias("1hts"),
     "narrow_bias": bias("bhts", dtype=None),
     "infinite_bias": infinite_bias,
+    "padding_bias": padding_bias(-1e9),
+    "lowest_padding_bias": padding_bias(np.finfo(np.float32).min),
+    "row_bias": row_bias,
+    "large_logits": large_logits,
+    "huge_logits": huge_logits,
     **{f"mask_{pattern}": mask(pattern) for pattern in PATTERNS},
     **{f"bias_{pattern}": bias(pattern) for pattern in PATTERNS},
     "soft_cap": fixed(logits_soft_cap=2.5),
@@ -142,6 +182,9 @@ FEATURES = {
 }
 
 
+HUGE_BIASES = ["padding_bias", "lowest_padding_bias", "row_bias"]
+
+
 def random_case(seed):
     rng = np.random.default_rng(seed)
     # One from each group at most, since a group's features set the same option.
@@ -151,15 +194,20 @@ def random_case(seed):
         ["query_lengths"],
         ["key_lengths"],
         ["documents", "scattered_segments"],
-        *([name for name in FEATURES if name.startswith(prefix)] for prefix in ("mask_", "bias_")),
+        [name for name in FEATURES if name.startswith("mask_")],
+        [name for name in FEATURES if name.startswith("bias_")] + 3 * HUGE_BIASES,
         ["traced_scale", "negative_scale", "sharp"],
         ["dropout", "broadcast_dropout"],
         *([name] for name in ("soft_cap", "alibi", "sinks", "reproducible", "d_lse")),
     ]
     t, s = (int(rng.integers(1, rng.choice([10, 200, 600, 600]))) for _ in range(2))
     key_heads = int(rng.integers(1, 3))
+    features = [rng.choice(group) for group in groups if rng.random() < 0.25]
+    # Beside another term, or a greater scale, the rounding of such logits would be in doubt.
+    if rng.random() < 0.4 and not any(re.search("bias|alibi|sharp", name) for name in features):
+        features.append(rng.choice(["large_logits", "huge_logits"]))
     return Case(
-        "+".join(rng.choice(group) for group in groups if rng.random() < 0.25),
+        "+".join(features),
         t,
         s,
         d=int(rng.choice([24, 64, 72, 128, 256])),

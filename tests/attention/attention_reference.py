@@ -12,6 +12,10 @@ import numpy as np
 UNIT_ROUNDOFF = {"bfloat16": 2.0**-8, "float16": 2.0**-11, "float32": 2.0**-19}
 UNDERFLOW = {"bfloat16": 1e-6, "float16": 1e-5, "float32": 1e-6}
 
+# Logits are float32, in which a bias of -1e9 swallows the product. A test that makes logits above this
+# must make them so that their rounding is beyond doubt, since the bounds leave no room for it.
+HUGE = 2.0**14
+
 
 class Expected(NamedTuple):
     value: np.ndarray
@@ -71,8 +75,10 @@ def reference(query, key, value, d_out, d_lse=None, kept=True, **options):
 
     logits, cap_slope = scale * products, 1.0
     if cap := options.get("logits_soft_cap"):
-        logits, cap_slope = cap * np.tanh(logits / cap), np.cosh(logits / cap) ** -2
-    logits = logits + as_float("bias", 0) - as_float("alibi_slopes", 0)[..., None, None] * np.abs(distance)
+        logits, cap_slope = cap * np.tanh(logits / cap), np.cosh(np.clip(logits / cap, -300, 300)) ** -2
+    for term in (as_float("bias", 0), -as_float("alibi_slopes", 0)[..., None, None] * np.abs(distance)):
+        logits = logits + term
+        logits = np.where(np.abs(logits) > HUGE, logits.astype(np.float32), logits)
     logits = np.where(visible, logits, -np.inf)
     sinks = as_float("sinks", -np.inf)[..., None, None]
     peak = np.nan_to_num(np.maximum(logits.max(-1, keepdims=True, initial=-np.inf), sinks), neginf=0)
@@ -96,7 +102,8 @@ def reference(query, key, value, d_out, d_lse=None, kept=True, **options):
     shared = p * mean_spread
     unscaled_spread = root_sum_square(d_products, k) + np.abs((shared * cap_slope) @ k)
     magnitude = np.abs(np.nan_to_num(lse, neginf=0))
-    roundoff = UNIT_ROUNDOFF[dtype] + 2.0**-22 * magnitude.max(initial=0)  # large logits lose float32 bits
+    # Large logits lose float32 bits.
+    roundoff = UNIT_ROUNDOFF[dtype] + 2.0**-22 * magnitude.max(initial=0, where=magnitude <= HUGE)
 
     def expected(x, spread, dtype_roundoff=0.0):
         return Expected(

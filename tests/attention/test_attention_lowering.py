@@ -48,9 +48,10 @@ def loss(query, key, value, **options):
 def test_causal_call_has_no_side_operand(lower_case):
     forward, backward = lower_case(Case("causal", 10, 20, heads=6, key_heads=2))
     assert set(forward["operands"].split(",")) == {"query", "key", "value"}
-    assert set(backward["operands"].split(",")) == {"query", "key", "value", "out", "lse", "d_out"}
+    kept = {"query", "key", "value", "out", "row_max", "row_sum"}
+    assert set(backward["operands"].split(",")) == {*kept, "d_out"}
     assert backward["results"] == "d_query,d_key,d_value,scratch"
-    assert (forward["query"], forward["key"], forward["lse"]) == (
+    assert (forward["query"], forward["key"], forward["row_sum"]) == (
         "2x2x3x10x64xbf16",
         "2x2x20x64xbf16",
         "2x2x3x10xf32",

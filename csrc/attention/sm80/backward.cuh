@@ -117,14 +117,21 @@ class Backward {
       return Block<kStrip, true>{problem_, tile_, {key, key + 8}, {at.member, at.member}, first_query};
     };
 
-    // Hidden scores start at -inf. That leaves no branch between the products, so the compiler can run the
-    // arithmetic under them. The general kernel's options come before its mask, and branch anyway.
+    // Hidden scores start at -inf, and offsets go before the second product. That leaves no branch after it,
+    // so the compiler can run the arithmetic under it. The general kernel's options come first, and branch
+    // anyway.
+    const QueryOffsets<kStrip> offsets(statistics.offset + strip);
     Fragment<kStrip> weights[kSlices] = {}, d_scores[kSlices] = {};
     if (!kGeneral && on_edge) {
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice) Visibility<kStrip>(block(slice)).apply(weights[slice]);
     }
     add_product<kDim>(weights, shared_.keys.rows(first_key(0)), queries.rows(strip));
+    const bool has_offsets = offsets.any();
+    if (!kGeneral && has_offsets) {
+#pragma unroll
+      for (int slice = 0; slice < kSlices; ++slice) offsets.subtract_from(weights[slice], problem_.scale);
+    }
     if constexpr (kKeyPass && Config::kValuesInRegisters) {
       add_product<kDim>(d_scores, values_, shared_.d_out.rows(strip));
     } else if constexpr (kKeyPass) {
@@ -137,6 +144,10 @@ class Backward {
     for (int slice = 0; slice < kSlices; ++slice) {
       const Dropout<kStrip, Config::kDropout> dropout(problem_, [&] { return block(slice); });
       BackwardScores<kStrip, kGeneral> scores(block(slice), kGeneral && on_edge);
+      if constexpr (kGeneral) {
+        scores.apply_options(weights[slice]);
+        if (has_offsets) offsets.subtract_from(weights[slice], scores.scale());
+      }
       scores.to_weights(weights[slice], lse);
       if constexpr (kKeyPass) {
         scores.to_d_scores(d_scores[slice], weights[slice], delta, dropout, args_.params.d_bias);
@@ -212,8 +223,11 @@ class Backward {
   __device__ __forceinline__ void start_copying_queries(Position at, int stage) {
     start_copy<kThreads>(shared_.queries[stage], shared_.all_queries.member(at.member), at.first_query);
     constexpr int kRuns = kQueries / 4;  // Of each statistic.
-    if (threadIdx.x >= 2 * kRuns) return;
-    const float* statistic = threadIdx.x < kRuns ? args_.scratch.lse : args_.scratch.delta;
+    if (threadIdx.x >= 3 * kRuns) return;
+    const BackwardScratch& scratch = args_.scratch;
+    const float* statistic = threadIdx.x < kRuns       ? scratch.offset
+                             : threadIdx.x < 2 * kRuns ? scratch.lse
+                                                       : scratch.delta;
     start_copy(reinterpret_cast<cute::uint128_t*>(&shared_.statistics[stage])[threadIdx.x],
                statistic + at.first_slot(problem_, tile_) + threadIdx.x % kRuns * 4);
   }

@@ -9,7 +9,7 @@
 //       weights = exp(scores - m)
 //       sum    += the weights of each row
 //       out    += weights V
-//   return out / sum, and m + log(sum) for the backward pass
+//   return out / sum, and m and sum for the backward pass
 //
 // Each warp has queries of its own, in slices of 16, the height of a tensor core's product. So warps share
 // only the loads, and the whole softmax of a row stays among four neighbouring threads.
@@ -145,7 +145,7 @@ class Forward {
     for (int slice = 0; slice < kSlices; ++slice) {
       const auto highest = softmax_[slice].highest(scores[slice]);
       if (!softmax_[slice].is_outgrown(highest)) continue;
-      const auto decay = softmax_[slice].raise(highest);
+      const auto decay = softmax_[slice].raise(highest, scores[slice]);
       out_[slice].for_each([&](float& sum, int r, int) { sum *= decay.values[r]; });
     }
   }
@@ -171,7 +171,7 @@ class Forward {
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
       float factors[2];
-      rows(first_slice_ + slice).store_lse(softmax_[slice], factors);
+      rows(first_slice_ + slice).store_statistics(softmax_[slice], factors);
       rows(first_slice_ + slice).store_out(writer, out_[slice], factors);
     }
   }

@@ -160,6 +160,8 @@ class Backward {
         step, (kOwnOutRing ? 1 : 2) * sizeof(shared.queries[0]) + sizeof(statistics) +
                   (kStagesWords ? sizeof(StagedWords<kQueries>) : 0));
     copy_rows(shared.queries[shared.query_ring.slot(step)], args.query, rows, barrier);
+    cute::SM90_BULK_COPY_G2S::copy(args.scratch.offset + slot, barrier, statistics.offset,
+                                   sizeof(statistics.offset));
     cute::SM90_BULK_COPY_G2S::copy(args.scratch.lse + slot, barrier, statistics.lse, sizeof(statistics.lse));
     cute::SM90_BULK_COPY_G2S::copy(args.scratch.delta + slot, barrier, statistics.delta,
                                    sizeof(statistics.delta));
@@ -258,14 +260,18 @@ class Backward {
     PackedFragment<Element, kQueries> packed_weights, packed_d_scores;
 
     shared_.query_ring.wait(step_);
+    const QueryOffsets<kQueries> offsets(statistics.offset);
     const SharedColumnValues<float, Config::kPairsAhead> lse(statistics.lse);
     start_product(weights, shared_.keys[0].template rows<kGroupRows>(group_), queries.rows());
     if constexpr (kOwnOutRing) shared_.d_out_ring.wait(step_);
     if constexpr (kKeyPass)
       start_product(d_scores, shared_.values[0].template rows<kGroupRows>(group_), d_out.rows());
     BackwardScores<kQueries, kGeneral> scores(block, on_edge);
+    const bool has_offsets = offsets.any();
 
     finish_products<kKeyPass ? 1 : 0>(weights);
+    scores.apply_options(weights);
+    if (has_offsets) offsets.subtract_from(weights, scores.scale());
     scores.to_weights(weights, lse);
     const auto dropout = make_dropout(block);
     if constexpr (kKeyPass) {

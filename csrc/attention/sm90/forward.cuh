@@ -137,7 +137,7 @@ class Forward {
     }
 
     start_values();
-    rows(tile_ - 1).store_lse(softmax_, out_factors_);
+    rows(tile_ - 1).store_statistics(softmax_, out_factors_);
     finish_products<0>(out_, weights_);
     rows(tile_ - 1).store_out(shared_.writers[warp_], out_, out_factors_);
     if (group_ == 0) take_turn();  // The last warpgroup passed one turn more than was taken.
@@ -159,7 +159,7 @@ class Forward {
     pass_turn();
 
     if constexpr (First) {
-      if (has_previous) rows(tile_ - 1).store_lse(softmax_, out_factors_);
+      if (has_previous) rows(tile_ - 1).store_statistics(softmax_, out_factors_);
       rows(tile_).start(softmax_);
       if constexpr (kStagesWords) row_words_ = RowWords(rows(tile_).block(0));
     }
@@ -183,7 +183,7 @@ class Forward {
     const auto highest = softmax_.highest(scores);
     const bool outgrown = First || softmax_.is_outgrown(highest);
     typename OnlineSoftmax<kGeneral>::PerRow decay;
-    if (outgrown) decay = softmax_.raise(highest);
+    if (outgrown) decay = softmax_.raise(highest, scores);
     finish_products<0>(out_, weights_);
     if (!First && outgrown) out_.for_each([&](float& sum, int r, int) { sum *= decay.values[r]; });
     if (has_previous) shared_.value_ring.release(step_ - 1);

@@ -147,6 +147,10 @@ class QueryPass {
     shared_.ring.release(item_);
     d_scores.for_each([&](float& d_weight, int r, int) { d_weight -= delta_[r]; });
     finish_products<0>(weights);
+    if (has_offsets_) [[unlikely]] {
+      weights.for_each(
+          [&](float& score, int r, int) { score = subtract_offset(score, problem_.scale, offset_[r]); });
+    }
     const float to_log2 = problem_.scale * kLog2E;
     d_scores.for_each(
         [&](float& d, int r, int c) { d *= fast_exp2(fmaf(weights(r, c), to_log2, -lse_[r])); });
@@ -169,12 +173,13 @@ class QueryPass {
     for (int r = 0; r < 2; ++r) {
       const bool is_live = tile_.band.rows.contains(query(fragment_row(r)));
       const int64_t at = block(0).head(r) * problem_.queries + query(fragment_row(r));
-      lse_[r] = is_live ? args_.params.lse[at] : -INFINITY;
+      rows_[r] =
+          is_live ? RowStatistics{args_.params.row_max[at], args_.params.row_sum[at]} : RowStatistics{};
       d_lse_[r] = is_live && args_.params.d_lse ? args_.params.d_lse[at] : 0;
     }
   }
 
-  // out . d_out is the diagonal of one more product. Leaves both statistics in scratch as well.
+  // out . d_out is the diagonal of one more product. Leaves the statistics in scratch as well.
   __device__ __forceinline__ void finish_statistics() {
     Fragment<kGroupRows> products;
     skip_items(group_);
@@ -190,21 +195,24 @@ class QueryPass {
     });
     const int shift = slot_shift(tile_.band.rows.end);
     const int64_t first_slot = block(0).head(0) * slot_count(problem_.queries);
-    auto save = [&](int slot, float lse, float delta) {
+    auto save = [&](int slot, float offset, float lse, float delta) {
+      args_.scratch.offset[first_slot + slot] = offset;
       args_.scratch.lse[first_slot + slot] = lse;
       args_.scratch.delta[first_slot + slot] = delta;
     };
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const bool sees_nothing = lse_[r] == -INFINITY;
       const float delta = quad_sum(diagonal[r]) - d_lse_[r];
-      lse_[r] = sees_nothing ? INFINITY : lse_[r] * kLog2E;
-      delta_[r] = sees_nothing ? 0 : delta;
+      offset_[r] = rows_[r].offset();
+      lse_[r] = rows_[r].lse();
+      delta_[r] = rows_[r].sum == 0 ? 0 : delta;
       const int row = query(fragment_row(r));
-      if (lane_index() % 4 == 0 && tile_.band.rows.contains(row)) save(shift + row, lse_[r], delta_[r]);
+      if (lane_index() % 4 == 0 && tile_.band.rows.contains(row))
+        save(shift + row, offset_[r], lse_[r], delta_[r]);
     }
+    has_offsets_ = __any_sync(kWholeWarp, offset_[0] != 0 || offset_[1] != 0);
     const int margin_slot = warp_ * kWarpThreads + lane_index();
-    if (tile_.position == 0 && margin_slot < shift) save(margin_slot, INFINITY, 0);
+    if (tile_.position == 0 && margin_slot < shift) save(margin_slot, 0, INFINITY, 0);
   }
 
   __device__ __forceinline__ void store_query_gradient() {
@@ -233,7 +241,9 @@ class QueryPass {
   const int warp_, group_;
   const uint32_t number_;  // Tiles and the ring's items are counted over the block's life.
   uint32_t& item_;
-  float lse_[2], d_lse_[2], delta_[2];
+  RowStatistics rows_[2];
+  float d_lse_[2], offset_[2], lse_[2], delta_[2];
+  bool has_offsets_;
   PackedFragment<Element, kKeys> packed_d_scores_{};
   Fragment<kDim> d_query_{};
 };
