@@ -96,11 +96,9 @@ def _on_mesh(
     wide = accumulator_dtype(operands["lhs"].dtype)
 
     def on_shards(shards: Arrays) -> jax.Array:
-        shards = _own_share(shards, splits)
         # XLA's CPU compiler aborts on a bfloat16 sum over devices, unless all mesh axes are manual.
         sums_wide = not jax.sharding.get_abstract_mesh().are_all_axes_manual
-        if sums_wide:
-            shards = _vary_with_wide_gradients(shards)
+        shards = _own_share(_vary_with_wide_gradients(shards) if sums_wide else shards, splits)
         if not (splits["k"] or parts_pairs or (splits["g"] and sums_wide)):
             out = _on_one_device(shards, activation=activation, out_dtype=out_dtype, **params)
             return lax.psum(out, splits["g"])  # Exact: a row is 0 on all devices but one.
@@ -114,7 +112,7 @@ def _on_mesh(
         return on_shards(operands)
     # JAX gives a nested shard_map's residuals wrong shapes, unless they are its inputs.
     function = jax.checkpoint(on_shards, prevent_cse=False) if mesh.manual_axes else on_shards
-    axes = frozenset(mesh.explicit_axes if mesh.auto_axes else ())  # None at all stands for every axis.
+    axes = frozenset(mesh_axes(splits))  # Another may split an axis that vmap hides.
     out = jax.shard_map(function, in_specs=(specs,), out_specs=spec("mn"), axis_names=axes)(operands)
     return ACTIVATIONS[activation](out).astype(out_dtype) if parts_pairs else out
 

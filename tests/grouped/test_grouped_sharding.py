@@ -101,7 +101,8 @@ def test_vmap_over_a_sharded_axis_with_shared_weights(specs):
             .compile()
         )
         (gradient, d_lhs), out = jax.device_get(compiled(*arrays))
-    assert not gathers(compiled)
+    if jax.__version_info__ >= (0, 11):  # Earlier, any shard_map gathers a sharded axis of vmap.
+        assert not gathers(compiled)
     expected, _ = reference(operands, cotangent)
     assert_rounded_once(out, np.stack([expected["out"], -2 * expected["out"]]))
     assert_close(d_lhs, np.stack([expected["lhs"]] * 2), jnp.bfloat16)
