@@ -58,7 +58,6 @@ class OnlineSoftmax {
     // Finite, so that a row with nothing visible gives exp(-inf) = 0 rather than NaN.
     reference_[r] = sink == -INFINITY ? -FLT_MAX : sink;
     sum_[r] = sink == -INFINITY ? 0 : 0.25f;  // A quad has four threads.
-    has_offsets_ = !General;                  // Until raise() has looked.
   }
 
   struct PerRow {
@@ -79,7 +78,7 @@ class OnlineSoftmax {
   __device__ bool is_outgrown(PerRow highest) const {
     const float excess = fmaxf(fmaf(highest.values[0], scale_, -reference_[0]),
                                fmaf(highest.values[1], scale_, -reference_[1]));
-    return __any_sync(kWholeWarp, has_offsets_ || excess > kMarginBits / kLog2E);
+    return __any_sync(kWholeWarp, has_offset() || excess > kMarginBits / kLog2E);
   }
 
   // Moves the references up to the rows' maxima, and subtracts any offsets from the scores. Returns what the
@@ -95,13 +94,10 @@ class OnlineSoftmax {
       reference_[r] = raised;
       sum_[r] *= decay.values[r];
     }
-    if constexpr (!General) {
-      has_offsets_ = __any_sync(kWholeWarp, has_offset(0) || has_offset(1));
-      if (has_offsets_) [[unlikely]] {
-        scores.for_each([&](float& score, int r, int) {
-          score = subtract_offset(score, scale_, offset_of(reference_[r]));
-        });
-      }
+    if (!General && __any_sync(kWholeWarp, has_offset())) {
+      scores.for_each([&](float& score, int r, int) {
+        score = subtract_offset(score, scale_, offset_of(reference_[r]));
+      });
     }
     return decay;
   }
@@ -122,9 +118,13 @@ class OnlineSoftmax {
   // Weights stay below 16, well inside float16. A smaller margin rounds fewer leading weights, but is slower.
   static constexpr int kMarginBits = 4;
 
-  // A row that has seen nothing yet has no scores to subtract from.
-  __device__ bool has_offset(int r) const {
-    return fabsf(reference_[r]) > kMaxFoldedReference && reference_[r] != -FLT_MAX;
+  // Whether a row needs its reference subtracted first. One that has seen nothing yet has nothing to subtract
+  // it from, and general scores always have theirs subtracted.
+  __device__ bool has_offset() const {
+    auto is_huge = [](float reference) {
+      return fabsf(reference) > kMaxFoldedReference && reference != -FLT_MAX;
+    };
+    return !General && (is_huge(reference_[0]) || is_huge(reference_[1]));
   }
   __device__ float folded(int r) const {
     return fabsf(reference_[r]) > kMaxFoldedReference ? 0 : reference_[r];
@@ -132,7 +132,6 @@ class OnlineSoftmax {
 
   float scale_;
   float reference_[2] = {}, sum_[2] = {};
-  bool has_offsets_ = false;
 };
 
 }  // namespace jfa::attention

@@ -147,7 +147,7 @@ class QueryPass {
     shared_.ring.release(item_);
     d_scores.for_each([&](float& d_weight, int r, int) { d_weight -= delta_[r]; });
     finish_products<0>(weights);
-    if (has_offsets_) [[unlikely]] {
+    if (has_offsets_) {
       weights.for_each(
           [&](float& score, int r, int) { score = subtract_offset(score, problem_.scale, offset_[r]); });
     }
