@@ -21,13 +21,14 @@ def product(x, implementation):
 
 
 def kda(x, implementation):
+    implementation = None if implementation == "xla" else implementation  # or it would skip the primitive
     return jfa.chunk_kda(x, x, x, -ONES, ONES[..., 0] / 8, implementation=implementation)[0]
 
 
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
 @pytest.mark.parametrize("operator", [attention, product, kda])
 def test_a_nan_is_a_floating_point_error(implementation, operator, transform):
-    x = jax.device_put(np.full_like(ONES, np.nan)).astype(jnp.bfloat16)
+    x = jnp.asarray(np.where(np.eye(8), np.inf, 0).reshape(ONES.shape), ONES.dtype)  # inf * 0 makes it.
     with jax.debug_nans(True), pytest.raises(FloatingPointError, match="nan"):
         transform(lambda x: operator(x, implementation))(x)
 

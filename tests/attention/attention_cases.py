@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from attention_reference import assert_matches, reference
+from attention_reference import reference
+from element_bounds import assert_within_bounds
 
 import jax_flashattn as jfa
 from jax_flashattn._attention import dropout
@@ -294,7 +295,7 @@ def run(inputs, implementation):
 def check(case, implementation):
     inputs = make_inputs(case)
     actual = run(inputs, implementation)
-    assert_matches(actual, expect(inputs))
+    assert_within_bounds(actual, expect(inputs))
     assert actual["lse"].dtype == np.float32
     assert actual["out"].dtype == inputs["query"].dtype
 

@@ -4,9 +4,8 @@ It shares no code with the package. Each bound is a few standard deviations of w
 that element's own sums can do, which is far less than one key's share of them.
 """
 
-from typing import NamedTuple
-
 import numpy as np
+from element_bounds import Expected
 
 # The float32 figure covers the error of exp and of long sums, which the 16-bit roundings dwarf.
 UNIT_ROUNDOFF = {"bfloat16": 2.0**-8, "float16": 2.0**-11, "float32": 2.0**-19}
@@ -15,11 +14,6 @@ UNDERFLOW = {"bfloat16": 1e-6, "float16": 1e-5, "float32": 1e-6}
 # Logits are float32, in which a bias of -1e9 swallows the product. A test that makes logits above this
 # must make them so that their rounding is beyond doubt, since the bounds leave no room for it.
 HUGE = 2.0**14
-
-
-class Expected(NamedTuple):
-    value: np.ndarray
-    bound: np.ndarray
 
 
 def visible_keys(shape, options):
@@ -147,25 +141,6 @@ def reference(query, key, value, d_out, d_lse=None, kept=True, **options):
     return results
 
 
-def mismatch(actual, expected):
-    """Says where `actual` leaves its bounds, or returns None."""
-    actual = np.asarray(actual, np.float64)
-    if actual.shape != expected.value.shape:
-        return f"shape {actual.shape}, expected {expected.value.shape}"
-    with np.errstate(invalid="ignore"):
-        excess = np.where(actual == expected.value, 0, np.abs(actual - expected.value) / expected.bound)
-    wrong = np.argwhere(~(excess <= 1))
-    if not len(wrong):
-        return None
-    worst = tuple(map(int, np.unravel_index(np.argmax(excess), excess.shape)))
-    return (
-        f"{len(wrong)} of {actual.size} wrong, {np.isnan(actual).sum()} NaN, between {wrong.min(0)} and "
-        f"{wrong.max(0)}; at {worst}, {actual[worst]:.6g} for {expected.value[worst]:.6g} is "
-        f"{excess[worst]:.3g} times the bound"
-    )
-
-
-def assert_matches(actual, expected):
-    """Compares every array of the dict `actual` with its `Expected`, and reports all that differ."""
-    faults = [f"{name}: {fault}" for name in actual if (fault := mismatch(actual[name], expected[name]))]
-    assert not faults, "\n".join(faults)
+def only(expected, *names):
+    """For a test that computes some of the results. It must say which, or a lost gradient would pass."""
+    return {name: expected[name] for name in names}

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from attention_cases import Case, expect, jit, make_inputs, over_implementations, run, split_static
-from attention_reference import Expected, assert_matches
+from element_bounds import Expected, assert_within_bounds
 
 import jax_flashattn as jfa
 
@@ -48,7 +48,7 @@ def test_agrees_with_jax_nn(implementation, case):
         name: Expected(np.asarray(x, np.float64), bounds[name].bound)
         for name, x in jit(theirs)(wide, arrays).items()
     }
-    assert_matches({name: ours[name] for name in expected}, expected)
+    assert_within_bounds({name: ours[name] for name in expected}, expected)
 
 
 def test_accepts_the_argument_forms_of_jax_nn():
@@ -87,14 +87,14 @@ def test_packed_documents_equal_each_alone(implementation):
             alone = expect(
                 {name: inputs[name][row, ids == document] for name in (*QKV, "d_out")} | {"is_causal": True}
             )
-            assert_matches({name: x[row, ids == document] for name, x in packed.items()}, alone)
+            assert_within_bounds({name: x[row, ids == document] for name, x in packed.items()}, alone)
 
 
 def test_nan_in_the_bias_and_mask_of_padded_keys_stays_out(implementation):
     inputs = make_inputs(Case("key_lengths+narrow_bias+traced_scale", 70, 150, 16))
     padding = np.arange(150) >= inputs["key_value_seq_lengths"][:, None, None, None]
     inputs["bias"][np.broadcast_to(padding, inputs["bias"].shape)] = np.nan
-    assert_matches(run(inputs, implementation), expect(inputs))
+    assert_within_bounds(run(inputs, implementation), expect(inputs))
 
 
 @pytest.mark.parametrize("broadcast", [False, True])

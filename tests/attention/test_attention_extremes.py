@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from attention_cases import DTYPES, HUGE_BIASES, Case, check, expect, make_inputs, over_implementations, run
-from attention_reference import Expected, assert_matches
+from element_bounds import Expected, assert_within_bounds
 
 import jax_flashattn as jfa
 
@@ -87,7 +87,7 @@ def test_left_padding_gives_what_jax_nn_gives(implementation, lowest):
 
     bounds, values = expect(inputs), stock(**jax.tree.map(as_floats, inputs))
     expected = {name: Expected(np.asarray(x), bounds[name].bound) for name, x in values.items()}
-    assert_matches(run(inputs, implementation), expected | {"lse": bounds["lse"]})
+    assert_within_bounds(run(inputs, implementation), expected | {"lse": bounds["lse"]})
 
 
 def test_padded_rows_do_not_blow_up_a_deep_gradient(implementation):
@@ -151,4 +151,4 @@ def test_traced_segment_ids_of_64_bits_stay_apart(implementation):
     inputs = make_inputs(Case("documents", 70, 90, 8))
     wide = {name: x.astype(np.int64) << 32 for name, x in inputs.items() if name.endswith("segment_ids")}
     with jax.enable_x64():
-        assert_matches(run(inputs | wide, implementation), expect(inputs))
+        assert_within_bounds(run(inputs | wide, implementation), expect(inputs))

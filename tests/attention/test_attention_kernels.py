@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from attention_cases import Case, differentiate, expect, make_inputs, split_static
-from attention_reference import assert_matches
+from element_bounds import assert_within_bounds
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def test_replay_in_a_command_buffer_with_fresh_buffers_and_dirty_scratch(kernels
     for _ in range(4):
         arrays = {name: np.roll(x, 1, 0) for name, x in arrays.items()}
         held.append((placed := jax.device_put(arrays), function(placed)))
-        assert_matches(held[-1][1], expect(arrays | static))
+        assert_within_bounds(held[-1][1], expect(arrays | static))
 
 
 @pytest.mark.parametrize("is_causal", [True, False], ids=["short rows", "long rows"])
@@ -76,4 +76,4 @@ def test_last_batch_entry_beyond_2_to_the_31_elements(kernels, is_causal):
         whole = jnp.where((jnp.arange(batch) == batch - 1)[:, None, None, None], last, 0)
         return {name: x[-1] for name, x in differentiate(inputs(whole), kernels).items()}
 
-    assert_matches(jax.jit(last_entry)(last), expect(inputs(last)))
+    assert_within_bounds(jax.jit(last_entry)(last), expect(inputs(last)))

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from attention_cases import Case, differentiate, expect, jit, make_inputs, split_static
-from attention_reference import assert_matches
+from element_bounds import assert_within_bounds
 
 import jax_flashattn as jfa
 from jax_flashattn import __main__ as report
@@ -176,7 +176,7 @@ def test_export_round_trip_with_a_symbolic_batch(implementation):
     ]
     function = jax.jit(lambda arrays: differentiate(arrays | static, implementation))
     exported = jax.export.export(function, disabled_checks=checks)(shapes)
-    assert_matches(jax.export.deserialize(exported.serialize()).call(arrays), expect(inputs))
+    assert_within_bounds(jax.export.deserialize(exported.serialize()).call(arrays), expect(inputs))
 
 
 def test_export_round_trip_of_the_grouped_product(implementation):

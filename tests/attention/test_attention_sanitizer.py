@@ -9,7 +9,7 @@ That allocator gives each buffer an allocation of its own, so that memcheck sees
 import jax
 import pytest
 from attention_cases import Case, differentiate, expect, make_inputs, split_static
-from attention_reference import assert_matches
+from element_bounds import assert_within_bounds
 
 
 def ragged_cases(d):
@@ -38,4 +38,4 @@ def test_ragged_shapes(kernels, d):
         lambda arrays: [differentiate(a | s, kernels) for a, s in zip(arrays, static, strict=True)]
     )
     for actual, inputs in zip(results(arrays), cases, strict=True):
-        assert_matches(actual, expect(inputs))
+        assert_within_bounds(actual, expect(inputs))

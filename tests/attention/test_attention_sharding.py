@@ -8,7 +8,8 @@ import meshes
 import numpy as np
 import pytest
 from attention_cases import Case, differentiate, expect, jit, make_inputs, split_static
-from attention_reference import Expected, assert_matches
+from attention_reference import only
+from element_bounds import Expected, assert_within_bounds
 from jax import P
 from jax.sharding import AxisType
 from meshes import gathers, no_warning, place, warns_of_gather
@@ -43,7 +44,7 @@ def test_sharded_batch_and_heads_with_every_side_operand(axis_type):
     arrays, static = split_static(inputs)
     with jax.set_mesh(cpu_mesh(axis_type)):
         actual = jit(lambda arrays: differentiate(arrays | static, "xla"))(place(arrays, SPECS))
-    assert_matches(actual, expect(inputs))
+    assert_within_bounds(actual, expect(inputs))
     assert actual["out"].sharding.shard_shape(actual["out"].shape) == (1, 24, 2, 8)
 
 
@@ -56,7 +57,7 @@ def test_replicated_keys_and_cotangent_with_sharded_queries(axis_type):
 
     with jax.set_mesh(cpu_mesh(axis_type)):
         arrays = place({name: inputs[name] for name in QKV}, {"query": SPLIT})
-        assert_matches(jit(jax.grad(loss))(arrays, inputs["d_out"]), expect(inputs))
+        assert_within_bounds(jit(jax.grad(loss))(arrays, inputs["d_out"]), only(expect(inputs), *QKV))
 
 
 @pytest.mark.slow
@@ -66,7 +67,7 @@ def test_auto_mesh_splits_a_broadcast_mask_and_bias_as_the_arguments_are_split()
     with jax.set_mesh(cpu_mesh(AxisType.Auto)), no_warning():
         arrays = place(arrays, SPECS)
         compiled = jit(lambda arrays: differentiate(arrays | static, None)).lower(arrays).compile()
-        assert_matches(compiled(arrays), expect(inputs))
+        assert_within_bounds(compiled(arrays), expect(inputs))
     assert not gathers(compiled)
 
 
@@ -112,7 +113,7 @@ def test_gradient_inside_shard_map_sums_what_devices_share():
         in_specs=(specs | {"d_out": SPLIT},),
         out_specs=specs | {"out": SPLIT, "lse": SPLIT},
     )
-    assert_matches(jit(function)(arrays), expect(inputs))
+    assert_within_bounds(jit(function)(arrays), expect(inputs))
 
 
 def test_vmap_over_an_explicitly_sharded_axis():
@@ -124,7 +125,7 @@ def test_vmap_over_an_explicitly_sharded_axis():
 
     with jax.set_mesh(cpu_mesh()):
         arrays = place({name: inputs[name] for name in (*QKV, "bias")}, SPECS)
-        assert_matches(jit(jax.grad(loss))(arrays), expect(inputs))
+        assert_within_bounds(jit(jax.grad(loss))(arrays), only(expect(inputs), *QKV, "bias"))
 
 
 @pytest.mark.parametrize(
@@ -160,9 +161,9 @@ def check_ring(case, zigzag, implementation, spread):
         functools.partial(function, num_shards=4) if zigzag else lambda x: x
         for function in (jfa.to_zigzag, jfa.from_zigzag)
     )
-    arrays = {name: to_order(x) if x.ndim else x for name, x in arrays.items()}
+    arrays = {name: to_order(x) if x.ndim > 1 else x for name, x in arrays.items()}
     d_out = arrays.pop("d_out")
-    moving = {name: arrays.pop(name) for name in (*QKV, "scale") if name in arrays}
+    moving = {name: arrays.pop(name) for name in (*QKV, "scale", "sinks") if name in arrays}
 
     def attend(arrays):
         return jfa.ring_attention(
@@ -172,29 +173,36 @@ def check_ring(case, zigzag, implementation, spread):
     with jax.default_matmul_precision("highest" if case.dtype == "float32" else None):
         actual = jit(functools.partial(spread, attend))(moving, arrays, d_out)
     # Each step rounds its share of a result, and shares may cancel.
-    expected = {name: Expected(x.value, 2 * x.bound) for name, x in expect(inputs).items()}
-    assert_matches({name: from_order(np.asarray(x)) if x.ndim else x for name, x in actual.items()}, expected)
+    expected = {name: Expected(x.value, 2 * x.bound) for name, x in expect(inputs).items() if name != "lse"}
+    assert_within_bounds(
+        {name: from_order(np.asarray(x)) if x.ndim > 1 else x for name, x in actual.items()}, expected
+    )
 
 
 def over_devices(function, moving, fixed, d_out):
     spec = P("data", "ring")
-    specs = {name: spec if x.ndim else P() for name, x in (moving | fixed).items()}
+    specs = {name: spec if x.ndim > 1 else P() for name, x in (moving | fixed).items()}
     mesh = cpu_mesh(AxisType.Auto, data=2, ring=4)
     sharded = jax.shard_map(function, mesh=mesh, in_specs=(specs,), out_specs=spec)
     return value_and_gradients(sharded, moving, fixed, d_out)
 
 
 def on_one_device(function, *arguments):
-    shards = jax.tree.map(lambda x: x.reshape(x.shape[0], 4, -1, *x.shape[2:]), arguments)
-    results = jax.vmap(functools.partial(value_and_gradients, function), 1, 1, axis_name="ring")(*shards)
-    return jax.tree.map(lambda x: x.reshape(x.shape[0], -1, *x.shape[3:]), results)
+    def split(x):  # Every shard gets all the sinks.
+        return x.reshape(x.shape[0], 4, -1, *x.shape[2:]) if x.ndim > 1 else jnp.stack(4 * [x], 1)
+
+    def join(x):
+        return x.reshape(x.shape[0], -1, *x.shape[3:]) if x.ndim > 2 else x.sum(1)
+
+    step = jax.vmap(functools.partial(value_and_gradients, function), 1, 1, axis_name="ring")
+    return jax.tree.map(join, step(*jax.tree.map(split, arguments)))
 
 
 @pytest.mark.parametrize(
     ("features", "zigzag"),
     [
         ("causal+documents+traced_scale", True),
-        ("window", False),
+        ("window+sinks+soft_cap", False),
         ("", False),
         *(
             pytest.param(*pair, marks=pytest.mark.slow)
@@ -203,6 +211,8 @@ def on_one_device(function, *arguments):
                 ("left_window", False),
                 ("diagonal", False),
                 ("window", True),
+                ("window", False),
+                ("causal+sinks+soft_cap", True),
             )
         ),
     ],
@@ -214,12 +224,25 @@ def test_ring_equals_attention_over_the_whole_sequence(features, zigzag):
 
 
 @pytest.mark.slow
+def test_ring_merges_rows_of_huge_logits():
+    check_ring(Case("causal+huge_logits", 64, 64, 8), False, "xla", over_devices)
+
+
+@pytest.mark.slow
 def test_ring_with_more_keys_than_queries():
     check_ring(Case("causal", 32, 80, 8, 4, dtype="float32"), True, "xla", over_devices)
 
 
 @pytest.mark.parametrize(
-    ("features", "zigzag"), [("causal", True), ("causal+documents", False), ("window", False), ("", False)]
+    ("features", "zigzag"),
+    [
+        ("causal", True),
+        ("causal+documents", False),
+        ("window", False),
+        ("", False),
+        ("causal+sinks+soft_cap", True),
+        ("sinks+huge_logits", False),
+    ],
 )
 def test_ring_steps_in_turn_on_one_device(kernels, features, zigzag):
     check_ring(Case(features, 1040, 1040, 128, batch=(1,)), zigzag, kernels, on_one_device)

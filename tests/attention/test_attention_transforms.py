@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from attention_cases import Case, check, differentiate, expect, jit, make_inputs, normal, run, split_static
-from attention_reference import Expected, assert_matches
+from attention_reference import only
+from element_bounds import Expected, assert_within_bounds
 
 import jax_flashattn as jfa
 
@@ -90,7 +91,9 @@ def test_gradient_of_composition(implementation, names):
         out, vjp = jax.vjp(function, *args)
         return dict(zip(("out", *QKV), (out, *vjp(d_out)), strict=True))
 
-    assert_matches(jit(value_and_gradients)(inputs["d_out"], *map(inputs.get, QKV)), expect(inputs))
+    assert_within_bounds(
+        jit(value_and_gradients)(inputs["d_out"], *map(inputs.get, QKV)), only(expect(inputs), "out", *QKV)
+    )
 
 
 @pytest.mark.parametrize("disable_jit", [False, True])
@@ -98,7 +101,7 @@ def test_eager(implementation, disable_jit):
     inputs = make_inputs(SMALL)
     arrays, static = split_static(inputs)
     with jax.disable_jit(disable_jit):
-        assert_matches(differentiate(jax.device_put(arrays) | static, implementation), expect(inputs))
+        assert_within_bounds(differentiate(jax.device_put(arrays) | static, implementation), expect(inputs))
 
 
 MAPPABLE = Case("causal+key_lengths+bias+mask_b11s+sinks+traced_scale+d_lse", 9, 12, 8, heads=4, key_heads=2)
@@ -135,7 +138,7 @@ def test_vmap_of_gradient_over_any_operands_and_axes(implementation, mapped):
     axes = {name: min(i, arrays[name].ndim) if name in mapped else None for i, name in enumerate(arrays)}
     arrays |= {name: np.stack([inputs[name] for inputs in each], axes[name]) for name in mapped}
     function = jax.vmap(lambda arrays: differentiate(arrays | static, implementation), (axes,))
-    assert_matches(jit(function)(arrays), stacked(list(map(expect, each))))
+    assert_within_bounds(jit(function)(arrays), stacked(list(map(expect, each))))
 
 
 def test_nested_vmap(implementation):
@@ -150,7 +153,9 @@ def test_nested_vmap(implementation):
         np.stack([x[name] for x in xs]) for name, xs in (("key", outer), ("bias", outer), ("query", inner))
     )
     actual = jit(jax.vmap(jax.vmap(function, (None, None, 0)), (0, 0, None)))(keys, biases, queries)
-    assert_matches(actual, stacked([expect(a | {"query": b["query"]}) for a in outer for b in inner], (2, 3)))
+    assert_within_bounds(
+        actual, stacked([expect(a | {"query": b["query"]}) for a in outer for b in inner], (2, 3))
+    )
 
 
 def test_gradient_of_vmap_sums_a_shared_bias(implementation):
@@ -160,14 +165,16 @@ def test_gradient_of_vmap_sums_a_shared_bias(implementation):
         mapped = jax.vmap(attention(implementation), (0, 0, 0, None))
         return weighted_sum(mapped(*map(inputs.get, QKV), bias), inputs["d_out"])
 
-    assert_matches({"bias": jit(jax.grad(loss))(inputs["bias"])}, expect(inputs))
+    assert_within_bounds({"bias": jit(jax.grad(loss))(inputs["bias"])}, only(expect(inputs), "bias"))
 
 
 def test_jacrev(implementation):
     inputs = make_inputs(Case("", 2, 5, 3, batch=(), heads=1))
     jacobian = jit(jax.jacrev(attention(implementation), 1))(*map(inputs.get, QKV))
     basis = np.eye(6, dtype=np.float32).reshape(6, 2, 1, 3)
-    assert_matches({"key": jacobian}, stacked([expect(inputs | {"d_out": row}) for row in basis], (2, 1, 3)))
+    assert_within_bounds(
+        {"key": jacobian}, stacked([only(expect(inputs | {"d_out": row}), "key") for row in basis], (2, 1, 3))
+    )
 
 
 def test_forward_mode_agrees_with_reverse():
@@ -217,7 +224,9 @@ def test_halves_merged_by_log_sum_exp_equal_the_whole(implementation):
     gradients, out = jit(jax.grad(merged, (0, 1, 2), has_aux=True))(*map(inputs.get, QKV))
     # Each half rounds its own output and cotangent.
     expected = {name: Expected(x.value, 2 * x.bound) for name, x in expect(inputs).items()}
-    assert_matches(dict(zip(("out", *QKV), (out, *gradients), strict=True)), expected)
+    assert_within_bounds(
+        dict(zip(("out", *QKV), (out, *gradients), strict=True)), only(expected, "out", *QKV)
+    )
 
 
 def test_token_by_token_equals_the_full_pass(implementation):
@@ -231,7 +240,7 @@ def test_token_by_token_equals_the_full_pass(implementation):
 
         return jax.lax.map(step, jnp.arange(24)).swapaxes(0, 1)
 
-    assert_matches({"out": jit(decode)(*map(inputs.get, QKV))}, expect(inputs))
+    assert_within_bounds({"out": jit(decode)(*map(inputs.get, QKV))}, only(expect(inputs), "out"))
 
 
 @pytest.mark.parametrize("empty", [{"t": 0}, {"s": 0}, {"batch": (0,)}], ids=["queries", "keys", "batch"])
@@ -248,7 +257,7 @@ def test_alibi_slopes_are_constants():
 def test_no_rank_promotion_reaches_a_strict_user():
     inputs = make_inputs(Case("window+offsets+documents+bias+alibi+sinks+traced_scale+d_lse", 5, 6, 8))
     with jax.numpy_rank_promotion("raise"):
-        assert_matches(run(inputs, "xla"), expect(inputs))
+        assert_within_bounds(run(inputs, "xla"), expect(inputs))
 
 
 def test_float64_is_computed_in_float64():

@@ -14,7 +14,7 @@ from attention_cases import (
     over_implementations,
     random_case,
 )
-from attention_reference import mismatch
+from element_bounds import mismatch
 
 KERNEL_DIMS = (64, 128, 256)
 MASKINGS = ("causal", "window", "query_lengths", "key_lengths", "documents", "mask")
