@@ -23,6 +23,9 @@ def ragged_cases(d):
         Case("bottom_right+documents", 67, 1400, d),
         Case("bottom_right+key_lengths", 130, 1100, d // 2 + 8, 8, batch=(4,), heads=17, key_heads=17),
         Case("causal+dropout", 131, 197, d),
+        # Only some warps have offsets to subtract.
+        Case("large_logits+causal", 131, 197, d),
+        Case("large_logits", 67, 1400, d),
         Case("wild_lengths", 17, 131, d, batch=(5,)),
         Case("mask_b1ts+bias_1hts+soft_cap+alibi+traced_scale+dropout", 131, 197, d),
         Case("mask_1ht1+bias_b11s", 5, 19, d),
