@@ -58,11 +58,12 @@ __device__ __forceinline__ void scale_and_cap(const Block<Columns, Transposed>& 
   // which a large cap would magnify, so a series takes over there.
   const float to_argument = __fdividef(scale, cap);
   scores.for_each([&](float& score, int r, int c) {
-    const float x = score * to_argument;
-    const float gap = __fdividef(2, fast_exp2(2 * kLog2E * fabsf(x)) + 1);  // 1 - |tanh|
-    const float tanh = fabsf(x) < 0.05f ? x * fmaf(x * x, -1.f / 3, 1) : copysignf(1 - gap, x);
+    const float x = score * to_argument, growth = fast_exp2(2 * kLog2E * x);
+    const float sigmoid = __fdividef(1, growth + 1);  // Of -2 x.
+    const float tanh = fabsf(x) < 0.05f ? x * fmaf(x * x, -1.f / 3, 1) : fmaf(-2, sigmoid, 1);
     score = __fmul_rn(cap, tanh);
-    on_cap(gap * (2 - gap), r, c);  // As 1 - tanh^2 it would cancel near the cap.
+    // 1 - tanh^2 would cancel near the cap. Saturating is free, and turns inf * 0 into 0.
+    on_cap(__saturatef(4 * sigmoid * (growth * sigmoid)), r, c);
   });
 }
 
