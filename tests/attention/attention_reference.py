@@ -94,10 +94,12 @@ def reference(query, key, value, d_out, d_lse=None, kept=True, **options):
     mean_spread = np.sqrt((np.square(do) * (np.square(out) + np.square(out_spread))).sum(-1, keepdims=True))
     mean_spread += 2.0**-8 * np.abs(mean)
     shared = p * mean_spread
-    unscaled_spread = root_sum_square(d_products, k) + np.abs((shared * cap_slope) @ k)
     magnitude = np.abs(np.nan_to_num(lse, neginf=0))
     # Large logits lose float32 bits.
     roundoff = UNIT_ROUNDOFF[dtype] + 2.0**-22 * magnitude.max(initial=0, where=magnitude <= HUGE)
+    # What is rounded for the last product includes the shared error, which can be most of it where keys tie.
+    rounded = np.abs(d_products) + roundoff * shared * cap_slope
+    unscaled_spread = root_sum_square(rounded, k) + np.abs((shared * cap_slope) @ k)
 
     def expected(x, spread, dtype_roundoff=0.0):
         return Expected(
