@@ -80,6 +80,7 @@ def test_data_parallel_by_default_gathers_nothing(axis_type):
 
 
 @each_axis_type
+@pytest.mark.slow
 def test_expert_parallel_gathers_only_tokens_along_its_own_axis(axis_type):
     options = {"expert_axis": "experts"} if axis_type == AxisType.Auto else {}
     gathered = check(functools.partial(apply, **options), axis_type, BOTH, param_specs("experts"))

@@ -17,6 +17,7 @@ def run(monkeypatch, flags):
 
 
 @pytest.mark.parametrize(("flags", "share"), [("", 1), ("--causal --dtype float16", 0.5)])
+@pytest.mark.slow
 def test_example(implementation, monkeypatch, capsys, flags, share):
     run(monkeypatch, f"--batch 2 --length 300 --heads 3 --dim 32 {flags} --implementation {implementation}")
     printed = capsys.readouterr().out
@@ -29,6 +30,7 @@ def test_example(implementation, monkeypatch, capsys, flags, share):
         assert rate * milliseconds * 1e9 == pytest.approx(share * 4 * 2 * 3 * 300**2 * 32, rel=0.15)
 
 
+@pytest.mark.slow
 def test_a_wrong_result_fails(monkeypatch, capsys):
     monkeypatch.setattr(jfa, "dot_product_attention", lambda query, key, value, **_: value)
     with pytest.raises(SystemExit, match="1"):

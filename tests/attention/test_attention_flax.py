@@ -106,6 +106,7 @@ def test_decoding_sends_lengths_and_no_mask(lower_for_cuda, api):
 
 
 @each_api
+@pytest.mark.slow
 def test_ring_over_a_sharded_sequence_equals_the_whole(api):
     model = api(api.ours, is_causal=True)
 
@@ -135,6 +136,7 @@ def test_overfilled_cache_shows_as_nan(api):
 
 @pytest.mark.parametrize("stock", [False, True])
 @each_api
+@pytest.mark.slow
 def test_dropout_follows_the_key_and_deterministic(api, stock):
     cls, kwargs = (api.stock, {"attention_fn": jfa.flax_attention}) if stock else (api.ours, {})
     kwargs |= {"keep_rngs": False} if api is NNX else {"deterministic": True}

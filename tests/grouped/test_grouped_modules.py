@@ -42,6 +42,7 @@ def test_both_apis_compute_the_reference(implementation, activation, outputs):
         assert_rounded_once(out, expected)
 
 
+@pytest.mark.slow
 def test_each_group_is_initialised_like_a_dense_layer():
     layer = GroupedDense(8, 100, 30, activation="swiglu", use_bias=False, rngs=nnx.Rngs(0))
     linen_layer = jax_flashattn.linen.GroupedDense(8, 30, activation="swiglu", use_bias=False)
@@ -158,6 +159,7 @@ def test_experts_need_no_scatter(lower_for_cuda):
     assert text.count('activation = "swiglu"') == 1
 
 
+@pytest.mark.slow
 def test_experts_map_over_a_sharded_batch():
     apply, (params, x), _ = small_experts(implementation="xla")
     x = x.reshape(2, 4, 5, 16)

@@ -52,6 +52,7 @@ def test_agrees_with_ragged_dot():
     ],
     ids=["swiglu", "relu"],
 )
+@pytest.mark.slow
 def test_second_order_in_both_modes(options):
     with jax.enable_x64():
         operands, _, options = random_case(
@@ -99,6 +100,7 @@ def stacked_cases(mapped, count, **options):
 @pytest.mark.parametrize(
     "mapped", ["lhs", "rhs", "group_sizes", "cotangent", "lhs rhs group_sizes bias alpha c"]
 )
+@pytest.mark.slow
 def test_vmap_of_grad(implementation, mapped):
     cases, stacked = stacked_cases(mapped.split(), 3, extras="bias alpha c")
 
@@ -113,6 +115,7 @@ def test_vmap_of_grad(implementation, mapped):
 
 
 @pytest.mark.parametrize("weights_axis", [None, "outer", "inner"])
+@pytest.mark.slow
 def test_grad_of_nested_vmap_with_shared_weights(implementation, weights_axis):
     cases, stacked = stacked_cases(["lhs", "rhs", "group_sizes", "cotangent", "alpha"], 6, extras="alpha")
     grid = {name: np.moveaxis(x, -1, 0).reshape(2, 3, *x.shape[:-1]) for name, x in stacked.items()}

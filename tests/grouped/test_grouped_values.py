@@ -79,6 +79,7 @@ EPILOGUES = {
 
 
 @pytest.mark.parametrize("epilogue", EPILOGUES)
+@pytest.mark.slow
 def test_epilogue(implementation, epilogue):
     # SwiGLU's halves are 75 wide, so each is padded on its own.
     check(implementation, *random_case([170, 0, 1, 100, 40], 44, 150, rows=320, **EPILOGUES[epilogue]))
@@ -129,6 +130,7 @@ def test_nan_stays_in_its_group(implementation):
     assert np.isfinite(results["rhs"][[0, 2]]).all()
 
 
+@pytest.mark.slow
 def test_beta_of_zero_hides_c(implementation):
     operands, cotangent, options = random_case([9000, 8000, 7000, 9001], 8, 264, extras="c")
     operands["beta"] = np.float32([0, 1, 0, 0.5])
@@ -235,6 +237,7 @@ def test_sizes_computed_in_a_scan(implementation, command_buffers):
 
 
 @pytest.mark.parametrize("size", [128, 256])
+@pytest.mark.slow
 def test_runs_are_bit_identical(implementation, size):
     # A race needs a GPU, and a CPU would take minutes over the full case.
     k, n, runs = (768, 2048, 200) if implementation != "xla" else (48, 128, 3)

@@ -36,6 +36,7 @@ decode = nnx.jit(lambda module, x: module(x, decode=True))
         pytest.param({"conv_size": 1, "head_dim": 5}, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_steps_and_a_long_piece_equal_the_full_pass(options):
     module = layer(**options)
     expected = apply(module, X)

@@ -87,6 +87,7 @@ def test_segment_ids_differ_in_all_64_bits():
     np.testing.assert_allclose(logits[1], logits[0], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_tracing_a_new_model_takes_work_in_proportion_to_its_depth():
     def calls(layers):
         config = tiny_config(GPT2Config, num_hidden_layers=layers)
@@ -98,6 +99,7 @@ def test_tracing_a_new_model_takes_work_in_proportion_to_its_depth():
     assert calls(12) < 6.5 * calls(2)
 
 
+@pytest.mark.slow
 def test_a_traced_model_draws_the_same_keys(monkeypatch):
     def some_bits(key, shape, dtype):
         return jnp.full(shape, jax.random.key_data(key)[0] % 9973, dtype)
@@ -112,6 +114,7 @@ def test_a_traced_model_draws_the_same_keys(monkeypatch):
     assert next_traced == next_eager
 
 
+@pytest.mark.slow
 def test_remat_computes_blocks_again_and_changes_no_gradient():
     tokens = random_tokens(2, 8)
     gradients, products = [], []
@@ -137,6 +140,7 @@ def test_each_kernel_can_be_ruled_out(lower_for_cuda, choice, attention, experts
     assert ("jfa_attention_backward" in text, "jfa_grouped" in text) == (attention, experts)
 
 
+@pytest.mark.slow
 def test_sampling_follows_the_tempered_distribution():
     model = random_model(tiny_config(GPT2Config, vocab_size=4), implementation="xla")
     prompt = np.ones((4000, 1), np.int32)
@@ -145,6 +149,7 @@ def test_sampling_follows_the_tempered_distribution():
     np.testing.assert_allclose(np.bincount(samples[:, 0], minlength=4) / 4000, expected, atol=0.03)
 
 
+@pytest.mark.slow
 def test_a_tiny_temperature_gives_the_greedy_token():
     model, prompt = random_model(tiny_config(GPT2Config), 1.0, implementation="xla"), random_tokens(8, 2)
     greedy = jax.jit(lambda: model(prompt))()[:, -1:].argmax(-1)

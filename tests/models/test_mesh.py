@@ -191,6 +191,7 @@ def test_jax_hides_no_gpu_from_slurms_one_task_a_host():
     assert output.split() == ["True", "all"]
 
 
+@pytest.mark.slow
 def test_a_step_gathers_no_weights_and_no_more_than_a_pool_of_tokens(flags, tmp_path):
     arguments = as_flags(**flags() | EVERY_AXIS | {"batch_size": 12}, output_dir=tmp_path)
     step = train.Trainer(MoEConfig, *train.parse(MoEConfig, arguments)).lowered_step

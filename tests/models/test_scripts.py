@@ -137,6 +137,7 @@ def test_evaluation_follows_the_protocol(data, finished):
     assert "\nthe ri" in output
 
 
+@pytest.mark.slow
 def test_resuming_after_a_kill_inside_a_save_gives_the_same_bits(finished, copy):
     (copy / "checkpoint-12").rename(copy / "checkpoint-12.partial")
     (copy / "checkpoint-12.partial/progress.json").unlink()
@@ -189,6 +190,7 @@ def test_killed_again_and_again_it_ends_with_the_same_bits(data, tmp_path):
     assert_same_results(killed, tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_a_nan_stops_the_run_and_keeps_the_last_good_checkpoint(copy):
     kept = contents(copy / "checkpoint-12")
     flags = {"max_steps": 20, "learning_rate": 1e30, "save_steps": 1, "save_total_limit": 1}
@@ -339,6 +341,7 @@ def step_of_best(folder):
     ],
     ids=["earlier", "new-folder", "older-at-the-best", "older-new-folder", "older-replaced"],
 )
+@pytest.mark.slow
 def test_best_holds_the_step_that_the_summary_names(run_scripted, tmp_path, losses, older, elsewhere, best):
     first = tmp_path / "first"
     assert run_scripted(losses, output_dir=first)["best_step"] == step_of_best(first) == max(losses)
@@ -375,6 +378,7 @@ def test_a_full_disk_gets_one_line_and_leaves_no_checkpoint(data, tmp_path):
     [lambda: np.empty(2**60, np.uint8), lambda: jax.numpy.zeros((2**30, 2**28)).block_until_ready()],
     ids=["host", "device"],
 )
+@pytest.mark.slow
 def test_too_little_memory_gets_one_line_and_blames_no_checkpoint(copy, monkeypatch, allocate):
     monkeypatch.setattr(checkpoint.ocp.StandardCheckpointer, "restore", lambda *_: allocate())
     message = error_line(run, train, resume_from_checkpoint=copy)

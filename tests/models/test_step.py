@@ -75,6 +75,7 @@ def test_accumulated_steps_equal_adamw_on_the_whole_batch():
 
 
 @jax.numpy_dtype_promotion("standard")
+@pytest.mark.slow
 def test_loss_scaling_skips_overflows_and_grows_back():
     model = random_model(tiny_config(GPT2Config), 0.1, dtype=jnp.float16, implementation="xla")
     train = jax.jit(functools.partial(step.train_step, model, dataclasses.replace(RECIPE, scale_loss=True)))

@@ -106,6 +106,7 @@ def test_cached_decoding_equals_the_full_pass(config_class, implementation):
     np.testing.assert_allclose(np.concatenate(pieces, axis=1), expected, atol=tolerance)
 
 
+@pytest.mark.slow
 def test_greedy_generation_follows_the_full_pass(config_class):
     model = random_model(tiny_config(config_class, tie_word_embeddings=False), implementation="xla")
     prompt = random_tokens(2, 5)
@@ -118,6 +119,7 @@ def test_greedy_generation_follows_the_full_pass(config_class):
     assert model.cache_index is None
 
 
+@pytest.mark.slow
 def test_packed_texts_equal_the_texts_alone(config_class):
     model = random_model(tiny_config(config_class), implementation="xla")
     texts = random_tokens(3, 5)

@@ -10,6 +10,7 @@ HERE = pathlib.Path(__file__).parent
 
 
 @pytest.mark.parametrize("check", ["attention_schedule", "grouped_schedule", "placement"])
+@pytest.mark.slow
 def test_agrees_with_brute_force(check, tmp_path):
     program = tmp_path / check
     flags = ["-std=c++20", "-O1", "-ftrapv", "-D_GLIBCXX_ASSERTIONS", f"-I{HERE.parents[1] / 'csrc'}"]
