@@ -10,7 +10,9 @@ DOCS = pathlib.Path(__file__).parents[2] / "docs"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["attention.md", "flax.md", "how-it-works.md", "kda.md", "sharding.md"])
+@pytest.mark.parametrize(
+    "page", ["attention.md", "flax.md", "internals/how-it-works.md", "kda.md", "sharding.md"]
+)
 def test_examples_run(page):
     if page == "sharding.md" and jax.device_count() != 8:
         pytest.skip("its examples are for 8 devices")
