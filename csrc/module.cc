@@ -4,8 +4,8 @@
 #include <cuda_runtime_api.h>
 #endif
 
-#include "attention/scratch.h"
-#include "common/registry.h"
+#include "attention/workspace.h"
+#include "runtime/registry.h"
 
 namespace nb = nanobind;
 
@@ -18,7 +18,7 @@ NB_MODULE(_extension, module) {
   for (const auto& [name, launch] : jfa::kernels()) kernels.append(name.c_str());
   module.attr("kernels") = nb::tuple(kernels);
 
-  module.def("attention_scratch_words", &jfa::attention::scratch_words);
+  module.def("attention_scratch_words", &jfa::attention::workspace_words);
 
 #ifdef JFA_MACHINE_CODE_ARCHS
   // Versions are as 13020 for CUDA 13.2, and architectures as 86 for 8.6.

@@ -12,8 +12,8 @@ function(add_attention_kernel family pass Pass dtype dim variant)
   if(family STREQUAL "sm80" AND variant STREQUAL "dropout")
     set(variant general)
   endif()
-  set(config "attention::${family}::${Pass}Config<${ELEMENT_${dtype}}, ${dim}, attention::Variant::${VARIANT_${variant}}>")
-  add_kernel(NAME ${name} FILE attention_${dtype}_d${dim} HEADER attention/${family}/launch_${pass}.cuh
+  set(config "attention::${family}::${Pass}Config<${ELEMENT_${dtype}}, ${dim}, attention::Features::${VARIANT_${variant}}>")
+  add_kernel(NAME ${name} FILE attention_${dtype}_d${dim} HEADER attention/${pass}/${family}/launch.cuh
              LAUNCH "attention::${family}::launch_${pass}<${config}>" OPTIONS --ftz=true --prec-div=false)
 endfunction()
 

@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "common/host_device.h"
+#include "runtime/host_device.h"
 
 namespace jfa::attention {
 
@@ -14,14 +14,14 @@ constexpr int kMaxBatchAxes = 6;
 struct Pairwise {
   void* data;
   int64_t batch_strides[kMaxBatchAxes];
-  int64_t kv_head_stride, group_stride, query_stride, key_stride;
+  int64_t kv_head_stride, query_head_stride, query_stride, key_stride;
 };
 
 enum class BiasType { kFloat32, kBfloat16, kFloat16 };
 
 // What the forward and the backward pass share.
 struct Problem {
-  int batch, kv_heads, group, queries, keys;
+  int batch, kv_heads, heads_per_kv, queries, keys;
   int key_dim, value_dim;  // Multiples of 8.
   const void* query;       // [B, T, H, G, key_dim]
   const void* key;         // [B, S, H, key_dim]
@@ -46,7 +46,7 @@ struct Problem {
   BiasType bias_type;
   int batch_axes, batch_shape[kMaxBatchAxes];
 
-  JFA_HOST_DEVICE int heads() const { return kv_heads * group; }
+  JFA_HOST_DEVICE int heads() const { return kv_heads * heads_per_kv; }
 
   bool needs_general_kernel() const {
     return scales || soft_cap != 0 || alibi_slopes || bias.data || mask.data;
@@ -68,7 +68,7 @@ struct ForwardParams {
   const float* sinks;        // [B, H, G]; below +inf.
   void* out;                 // [B, T, H, G, value_dim]
   float *row_max, *row_sum;  // [B, H, G, T]: see RowStatistics.
-  int32_t* scratch;
+  int32_t* workspace;
 };
 
 struct BackwardParams {
@@ -78,7 +78,7 @@ struct BackwardParams {
   void *d_query, *d_key, *d_value;  // d_query is scaled by `scale` even where `scales` replaces it.
   Pairwise d_bias;                  // float32, zero on entry.
   bool reproducible;
-  int32_t* scratch;
+  int32_t* workspace;
 };
 
 }  // namespace jfa::attention

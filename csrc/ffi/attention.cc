@@ -3,7 +3,7 @@
 #include <climits>
 
 #include "attention/params.h"
-#include "attention/scratch.h"
+#include "attention/workspace.h"
 #include "ffi/call.h"
 
 namespace jfa::attention {
@@ -38,7 +38,7 @@ Pairwise read_pairwise(const Buffers& buffers, const std::string& name, const Pr
   if (!buffers.has(name)) return {};
   if (buffers.batch_shape().size() > kMaxBatchAxes) fail(name + " comes with too many batch axes");
   Shape full = buffers.batch_shape();
-  full.insert(full.end(), {problem.kv_heads, problem.group, problem.queries, problem.keys});
+  full.insert(full.end(), {problem.kv_heads, problem.heads_per_kv, problem.queries, problem.keys});
   const Shape shape = shape_of(buffers[name]);
   if (!std::ranges::equal(shape, full,
                           [](int64_t size, int64_t whole) { return size == 1 || size == whole; })) {
@@ -70,7 +70,7 @@ Problem read_problem(Buffers& buffers, const Attributes& attributes) {
   Problem problem{};
   problem.batch = checked_count("the batch size", buffers.batch_size());
   problem.kv_heads = checked_count("the number of key heads", h);
-  problem.group = checked_count("the number of query heads per key head", g);
+  problem.heads_per_kv = checked_count("the number of query heads per key head", g);
   problem.queries = checked_count("the number of queries", t);
   problem.keys = checked_count("the number of keys", s);
   problem.key_dim = checked_count("the head dimension", d);
@@ -109,8 +109,8 @@ Problem read_problem(Buffers& buffers, const Attributes& attributes) {
   return problem;
 }
 
-int32_t* read_scratch(const Buffers& buffers, const Problem& p, bool backward) {
-  const int64_t words = scratch_words(backward, p.group, p.queries, p.keys, kernel_dim(p));
+int32_t* read_workspace(const Buffers& buffers, const Problem& p, bool backward) {
+  const int64_t words = workspace_words(backward, p.heads_per_kv, p.queries, p.keys, kernel_dim(p));
   return buffers.required<int32_t>("scratch", ffi::S32, {p.kv_heads, words});
 }
 
@@ -130,14 +130,14 @@ ffi::Error forward(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Remain
     Buffers buffers(operands, results, operand_names, result_names);
     const Problem p = read_problem(buffers, {scale, window_left, window_right, soft_cap, dropout_rate});
     const ffi::DataType dtype = buffers["query"].element_type();
-    const int64_t h = p.kv_heads, g = p.group, t = p.queries;
+    const int64_t h = p.kv_heads, g = p.heads_per_kv, t = p.queries;
     const ForwardParams params{
         .problem = p,
         .sinks = buffers.optional<float>("sinks", ffi::F32, {h, g}),
         .out = buffers.required("out", dtype, {h, g, t, p.value_dim}),
         .row_max = buffers.required<float>("row_max", ffi::F32, {h, g, t}),
         .row_sum = buffers.required<float>("row_sum", ffi::F32, {h, g, t}),
-        .scratch = read_scratch(buffers, p, false),
+        .workspace = read_workspace(buffers, p, false),
     };
     launch_kernel(kernel_name("forward", dtype, p, is_decoding(g, t)), params, stream);
   });
@@ -151,7 +151,7 @@ ffi::Error backward(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Remai
     Buffers buffers(operands, results, operand_names, result_names);
     const Problem p = read_problem(buffers, {scale, window_left, window_right, soft_cap, dropout_rate});
     const ffi::DataType dtype = buffers["query"].element_type();
-    const int64_t h = p.kv_heads, g = p.group, t = p.queries;
+    const int64_t h = p.kv_heads, g = p.heads_per_kv, t = p.queries;
     const BackwardParams params{
         .problem = p,
         .out = buffers.required("out", dtype, {h, g, t, p.value_dim}),
@@ -164,7 +164,7 @@ ffi::Error backward(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Remai
         .d_value = buffers.required("d_value", dtype, {h, p.keys, p.value_dim}),
         .d_bias = read_pairwise(buffers, "d_bias", p),
         .reproducible = reproducible,
-        .scratch = read_scratch(buffers, p, true),
+        .workspace = read_workspace(buffers, p, true),
     };
     if (params.d_bias.data) {
       if (!p.bias.data || buffers["d_bias"].element_type() != ffi::F32)

@@ -12,8 +12,8 @@
 #include <string_view>
 #include <vector>
 
-#include "common/registry.h"
 #include "ffi/placement.h"
+#include "runtime/registry.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jfa {

@@ -1,7 +1,7 @@
 // The epilogue's arithmetic, for both kernel families. It works on a chunk: one fragment of each panel.
 #pragma once
 
-#include "common/fragment.cuh"
+#include "arch/fragment.cuh"
 #include "grouped_gemm/tile.cuh"
 
 namespace jfa::grouped {

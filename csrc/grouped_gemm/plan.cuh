@@ -1,7 +1,7 @@
 // A one-warp kernel that turns the group sizes into a Plan, so that they never visit the host.
 #pragma once
 
-#include "common/fragment.cuh"
+#include "arch/fragment.cuh"
 #include "grouped_gemm/params.h"
 #include "grouped_gemm/schedule.h"
 

@@ -18,7 +18,7 @@
 
 #include <cstdint>
 
-#include "common/host_device.h"
+#include "runtime/host_device.h"
 
 namespace jfa::kda {
 

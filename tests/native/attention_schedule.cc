@@ -6,7 +6,7 @@
 #include <random>
 #include <vector>
 
-#include "attention/schedule.h"
+#include "attention/schedule/schedule.h"
 
 using namespace jfa::attention;
 
@@ -40,12 +40,13 @@ bool share_segment(const Problem& p, int batch, int query, int key) {
                                   p.key_segments[batch * p.kv_heads * p.keys + key];
 }
 
-int exact_reaches, loose_reaches;
+int exact_ranges, loose_ranges;
 
-// What reach.cuh finds on the device, from the definition of `Reach`. `match` takes a batch, row and column.
+// What reach.cuh finds on the device, from the definition of `SegmentRange`. `match` takes a batch, row and
+// column.
 template <class Schedule, class Match>
-std::vector<Reach> find_reaches(const Problem& p, const Schedule& schedule, Match match) {
-  std::vector<Reach> reaches;
+std::vector<SegmentRange> find_segment_ranges(const Problem& p, const Schedule& schedule, Match match) {
+  std::vector<SegmentRange> segment_ranges;
   for (int i = 0; p.query_segments && i < p.batch * schedule.positions; ++i) {
     const int batch = i / schedule.positions;
     const Band band = schedule.band(p, batch);
@@ -59,10 +60,10 @@ std::vector<Reach> find_reaches(const Problem& p, const Schedule& schedule, Matc
         if (match(batch, row, column)) reached = {matches++ ? reached.begin : column, column + 1};
       }
     }
-    reaches.push_back({reached, matches == rows.size() * reached.size()});
-    if (matches) ++(reaches.back().exact ? exact_reaches : loose_reaches);
+    segment_ranges.push_back({reached, matches == rows.size() * reached.size()});
+    if (matches) ++(segment_ranges.back().exact ? exact_ranges : loose_ranges);
   }
-  return reaches;
+  return segment_ranges;
 }
 
 bool is_visible(const Problem& p, int batch, int query, int key) {
@@ -80,9 +81,10 @@ class Tally {
  public:
   explicit Tally(const Problem& p) : p_(p), uses_(p.batch * p.heads() * p.queries * p.keys) {}
 
-  void use(const Tile& tile, int member, int query, int key) {
+  void use(const Tile& tile, int query_head, int query, int key) {
     CHECK(is_visible(p_, tile.batch, query, key));
-    ++uses_[((tile.batch * p_.heads() + tile.kv_head * p_.group + member) * p_.queries + query) * p_.keys +
+    ++uses_[((tile.batch * p_.heads() + tile.kv_head * p_.heads_per_kv + query_head) * p_.queries + query) *
+                p_.keys +
             key];
   }
 
@@ -117,28 +119,28 @@ void for_each_kept(const Tile& tile, int row, Range unmasked, int block_columns,
 }
 
 long check_forward(const Problem& p, int multiprocessors) {
-  const int groups = between(2, 3), block = one_of({48, 80, 128});
-  const ForwardSchedule schedule(p, 64 * groups, block, multiprocessors);
+  const int consumers = between(2, 3), block = one_of({48, 80, 128});
+  const ForwardSchedule schedule(p, 64 * consumers, block, multiprocessors);
   CHECK(schedule.positions <= max_tiles(p.queries));
-  const auto reaches = find_reaches(
+  const auto segment_ranges = find_segment_ranges(
       p, schedule, [&](int batch, int query, int key) { return share_segment(p, batch, query, key); });
   Tally tally(p);
   int written = 0;
   for (int index = 0; index < schedule.order.count(); ++index) {
-    Tile tile = schedule.tile(p, reaches.data(), index);
-    tile.find_unmasked(groups, {0, p.queries});
+    Tile tile = schedule.tile(p, segment_ranges.data(), index);
+    tile.find_unmasked(consumers, {0, p.queries});
     CHECK(tile.blocks >= 1 && tile.columns_end <= key_length(p, tile.batch));
     // No block is loaded in vain, but for the one of a tile that sees nothing.
-    const Range seen = tile.band.seen_by_any({tile.first_row, tile.first_row + 64 * groups});
+    const Range seen = tile.band.seen_by_any({tile.first_row, tile.first_row + 64 * consumers});
     CHECK(tile.blocks == 1 || (tile.blocks - 1) * block < seen.size());
-    for (int row = 0; row < 64 * groups; ++row) {
+    for (int row = 0; row < 64 * consumers; ++row) {
       const int query = tile.first_row + row;
       if (query < 0 || query >= p.queries) continue;
       ++written;
       for_each_kept(
           tile, query, tile.unmasked[row / 64], block,
           [&](int key) { return share_segment(p, tile.batch, query, key); },
-          [&](int key) { tally.use(tile, tile.members.begin, query, key); });
+          [&](int key) { tally.use(tile, tile.query_heads.begin, query, key); });
     }
   }
   CHECK(written == p.batch * p.heads() * p.queries);
@@ -155,9 +157,9 @@ long check_decode(const Problem& p, int multiprocessors) {
     CHECK(tile.blocks >= 1 && tile.columns_end <= key_length(p, tile.batch));
     for (int row = 0; row < kDecodeRows; ++row) {
       for_each_kept(
-          tile, row / p.group, {0, 0}, block,
-          [&](int key) { return share_segment(p, tile.batch, row / p.group, key); },
-          [&](int key) { tally.use(tile, row % p.group, row / p.group, key); });
+          tile, row / p.heads_per_kv, {0, 0}, block,
+          [&](int key) { return share_segment(p, tile.batch, row / p.heads_per_kv, key); },
+          [&](int key) { tally.use(tile, row % p.heads_per_kv, row / p.heads_per_kv, key); });
     }
   }
   return tally.check();
@@ -165,13 +167,13 @@ long check_decode(const Problem& p, int multiprocessors) {
 
 // A tile waits until its head is cleared, so the tiles that clear it must all be handed out earlier.
 void check_upkeep(const TileOrder& order, int multiprocessors) {
-  const SumUpkeep upkeep = SumUpkeep::within_pass(order, multiprocessors);
-  CHECK(upkeep.cleared_heads.end <= order.heads && upkeep.rounded_heads < order.heads);
-  std::vector<int> tiles_cleared(order.heads);
+  const DqUpkeep upkeep = DqUpkeep::within_pass(order, multiprocessors);
+  CHECK(upkeep.zeroed_heads.end <= order.heads && upkeep.converted_heads < order.heads);
+  std::vector<int> tiles_zeroed(order.heads);
   for (int index = 0; index < order.count(); ++index) {
-    const int head = order.at(index).head, ahead = head + upkeep.cleared_heads.begin;
-    CHECK(tiles_cleared[head] == (upkeep.cleared_heads.contains(head) ? order.tiles_per_head : 0));
-    if (upkeep.cleared_heads.contains(ahead)) ++tiles_cleared[ahead];
+    const int head = order.at(index).head, ahead = head + upkeep.zeroed_heads.begin;
+    CHECK(tiles_zeroed[head] == (upkeep.zeroed_heads.contains(head) ? order.tiles_per_head : 0));
+    if (upkeep.zeroed_heads.contains(ahead)) ++tiles_zeroed[ahead];
   }
 }
 
@@ -179,17 +181,18 @@ long check_backward(const Problem& p, int multiprocessors) {
   const int block = one_of({32, 48, 64, 80, 128});
   const bool reproducible = between(0, 1);
   const BackwardSchedule schedule(p, 128, block, multiprocessors, reproducible);
-  CHECK(schedule.positions <= max_tiles(p.keys) && (!reproducible || schedule.parts == 1));
-  const auto reaches = find_reaches(
+  CHECK(schedule.positions <= max_tiles(p.keys) && (!reproducible || schedule.head_splits == 1));
+  const auto segment_ranges = find_segment_ranges(
       p, schedule, [&](int batch, int key, int query) { return share_segment(p, batch, query, key); });
   Tally tally(p);
   int written = 0;
   std::map<int, int> next_position;  // Reproducible sums would deadlock on any other order.
   for (int index = 0; index < schedule.order.count(); ++index) {
-    Tile tile = schedule.tile(p, reaches.data(), index);
+    Tile tile = schedule.tile(p, segment_ranges.data(), index);
     tile.find_unmasked(2, Range::everything());
-    CHECK(tile.position ==
-          next_position[(tile.batch * p.kv_heads + tile.kv_head) * p.group + tile.members.begin]++);
+    CHECK(
+        tile.position ==
+        next_position[(tile.batch * p.kv_heads + tile.kv_head) * p.heads_per_kv + tile.query_heads.begin]++);
     CHECK(schedule.head_of(p, tile) == schedule.order.at(index).head);
     const int end_slot = tile.columns_end + tile.slot_shift, keys = key_length(p, tile.batch);
     CHECK(end_slot % 8 == 0 && end_slot <= slot_count(p.queries) && end_slot - tile.blocks * block >= 0);
@@ -198,12 +201,12 @@ long check_backward(const Problem& p, int multiprocessors) {
     CHECK(keys == p.keys || tile.first_row >= keys || tile.first_row + 128 <= keys);
     for (int row = 0; row < 128; ++row) {
       const int key = tile.first_row + row;
-      for (int member = tile.members.begin; member < tile.members.end; ++member) {
+      for (int query_head = tile.query_heads.begin; query_head < tile.query_heads.end; ++query_head) {
         written += key >= 0 && key < p.keys;
         for_each_kept(
             tile, key, tile.unmasked[row / 64], block,
             [&](int query) { return share_segment(p, tile.batch, query, key); },
-            [&](int query) { tally.use(tile, member, query, key); });
+            [&](int query) { tally.use(tile, query_head, query, key); });
       }
     }
   }
@@ -218,7 +221,7 @@ int main() {
   for (trial = 0; trial < 600; ++trial) {
     const bool decode = trial % 4 == 0;
     Problem p{};
-    p.batch = between(1, 2), p.kv_heads = between(1, 2), p.group = one_of({1, 1, 2, 3, 4});
+    p.batch = between(1, 2), p.kv_heads = between(1, 2), p.heads_per_kv = one_of({1, 1, 2, 3, 4});
     p.queries = decode ? between(1, 8) : one_of({1, 64, 128, 192, between(1, 400), between(1, 400)});
     p.keys = decode ? between(1, 3000) : one_of({1, 128, p.queries, between(1, 400)});
     p.key_dim = p.value_dim = one_of({64, 256, 1 << 14});  // The last overflows L2.
@@ -241,6 +244,6 @@ int main() {
     p.batch = between(1, 200);
     check_upkeep(BackwardSchedule(p, 128, 64, multiprocessors, between(0, 1)).order, multiprocessors);
   }
-  CHECK(exact_reaches > 30 && loose_reaches > 30);
+  CHECK(exact_ranges > 30 && loose_ranges > 30);
   std::printf("%ld visible pairs\n", visible);
 }

@@ -1,8 +1,8 @@
 // Where one head's rows lie in an array [batch, length, heads, width].
 #pragma once
 
-#include "attention/schedule.h"
-#include "common/sm80/shared_tile.cuh"
+#include "arch/sm80/shared_matrix.cuh"
+#include "attention/schedule/schedule.h"
 
 namespace jfa::attention::sm80 {
 
@@ -21,10 +21,11 @@ struct alignas(16) HeadRows {
   // In an array shaped like the queries: the first head of the tile's group.
   __device__ static HeadRows of_queries(const void* array, int width, const Problem& problem,
                                         const Tile& tile) {
-    return make(array, problem.queries, problem.heads(), width, tile.batch, tile.kv_head * problem.group);
+    return make(array, problem.queries, problem.heads(), width, tile.batch,
+                tile.kv_head * problem.heads_per_kv);
   }
 
-  __device__ HeadRows member(int index) const { return {first + index * width, stride, width}; }
+  __device__ HeadRows query_head(int index) const { return {first + index * width, stride, width}; }
   __device__ const Element* operator[](int row) const { return first + int64_t{row} * stride; }
 
  private:

@@ -22,14 +22,14 @@ __device__ __forceinline__ void store_chunk(const Chunk& chunk, Out* matrix, con
 #pragma unroll
       for (int c = 0; c < values.kColumns; c += 2) {
         const float2 pair{values(r, c), values(r, c + 1)};
-        if (fragment_column(c) < room) store_run(start + fragment_column(c), pair);
+        if (fragment_column(c) < room) store_vector(start + fragment_column(c), pair);
       }
     } else {
       // The quad trades its pairs of columns, so that each thread has a run of eight.
       static_assert(kWarpColumns == 4 * 8);
       auto word = [&](int j) { return pack_pair<Out>(values(r, 2 * j), values(r, 2 * j + 1)); };
       const uint4 run = quad_transpose({word(0), word(1), word(2), word(3)});
-      if (const int column = lane_index() % 4 * 8; column < room) store_run(start + column, run);
+      if (const int column = lane_index() % 4 * 8; column < room) store_vector(start + column, run);
     }
   }
 }

@@ -5,10 +5,10 @@
 // results are reproducible.
 #pragma once
 
-#include "common/launch.h"
 #include "grouped_gemm/plan.cuh"
 #include "grouped_gemm/sm80/epilogue.cuh"
 #include "grouped_gemm/sm80/mainloop.cuh"
+#include "runtime/launch.h"
 
 namespace jfa::grouped::sm80 {
 
@@ -47,9 +47,9 @@ cudaError_t launch_grouped_gemm(const Params& params, cudaStream_t stream) {
   schedule.spread_over(multiprocessors, C::kOuter, params.m);
   const int blocks = schedule.most_tiles(C::kOuter, params.m);
 
-  JFA_RETURN_IF_ERROR(launch(plan_kernel, {.blocks = 1, .threads = kWarpThreads}, stream, params.group_sizes,
+  JFA_RETURN_IF_ERROR(launch(plan_kernel, {.ctas = 1, .threads = kWarpThreads}, stream, params.group_sizes,
                              params.m, schedule, blocks, Plan(params.plan, params.groups)));
-  const LaunchShape shape{.blocks = blocks, .threads = kThreads, .shared_bytes = sizeof(typename C::Stages)};
+  const LaunchShape shape{.ctas = blocks, .threads = kThreads, .shared_bytes = sizeof(typename C::Stages)};
   return launch(grouped_gemm_kernel<C>, shape, stream, params, schedule);
 }
 

@@ -1,8 +1,8 @@
 // One step's worth of one operand: its layout in shared memory, and the copies that bring it there.
 #pragma once
 
-#include "common/host_device.h"
-#include "common/sm80/mma.cuh"
+#include "arch/sm80/mma.cuh"
+#include "runtime/host_device.h"
 
 namespace jfa::grouped::sm80 {
 
@@ -27,7 +27,7 @@ class Slab<Element, false> {
  public:
   __device__ static RunStart own_start() { return {int(threadIdx.x % 8 * 8), int(threadIdx.x / 8)}; }
   __device__ cute::uint128_t& own_run(int half) {
-    return tile_.run(threadIdx.x / 8, threadIdx.x % 8 * 8, 0, half * 64);
+    return tile_.vector(threadIdx.x / 8, threadIdx.x % 8 * 8, 0, half * 64);
   }
 
   // 16 terms of the 16 vectors from `first + offset` on. Only `first` may differ between warps.
@@ -37,7 +37,7 @@ class Slab<Element, false> {
   }
 
  private:
-  SharedTile<Element, kSlabTerms, kSlabVectors> tile_;
+  SharedMatrix<Element, kSlabTerms, kSlabVectors> tile_;
 };
 
 // A vector's terms fill only half a line of shared memory, so vectors v and v + 16 share one.
@@ -49,7 +49,7 @@ class Slab<Element, true> {
     return {line / 16 * 32 + run / 4 * 16 + line % 16, run % 4 * 8};
   }
   __device__ cute::uint128_t& own_run(int half) {
-    return tile_.run(threadIdx.x / 8, threadIdx.x % 8 * 8, line_of(half * 64), 0);
+    return tile_.vector(threadIdx.x / 8, threadIdx.x % 8 * 8, line_of(half * 64), 0);
   }
 
   template <Side Which>
@@ -63,7 +63,7 @@ class Slab<Element, true> {
   __device__ static int line_of(unsigned vector) { return vector / 32 * 16; }
   __device__ static int column_of(unsigned vector) { return vector / 16 % 2 * kSlabTerms; }
 
-  SharedTile<Element, kSlabVectors / 2, 2 * kSlabTerms> tile_;
+  SharedMatrix<Element, kSlabVectors / 2, 2 * kSlabTerms> tile_;
 };
 
 // This thread's part in filling one slab after another from a row-major matrix. What lies past the last

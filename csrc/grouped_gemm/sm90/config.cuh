@@ -5,8 +5,8 @@
 // and a group wastes 8 rows on average, where fixed tiles of 128 would waste 64.
 #pragma once
 
-#include "common/sm90/ring.cuh"
-#include "common/sm90/wgmma.cuh"
+#include "arch/sm90/pipeline.cuh"
+#include "arch/sm90/wgmma.cuh"
 #include "grouped_gemm/tile.cuh"
 
 namespace jfa::grouped::sm90 {
@@ -15,9 +15,9 @@ using namespace jfa::sm90;
 
 constexpr int kClusterBlocks = 2;  // They take the same rows of one strip, and each loads half of them.
 constexpr int kConsumers = 2;      // Warpgroups that take turns at the tensor cores.
-constexpr int kThreads = (1 + kConsumers) * kGroupThreads;
+constexpr int kThreads = (1 + kConsumers) * kWarpgroupThreads;
 
-constexpr int kPanelColumns = kGroupRows;
+constexpr int kPanelColumns = kWgmmaRows;
 constexpr int kStepTerms = kBoxWidth;  // How much of the sum one stage holds,
 constexpr int kSliceTerms = 16;        // and one WGMMA.
 constexpr int kSlices = kStepTerms / kSliceTerms;
@@ -44,12 +44,12 @@ struct Config {
   static constexpr int kHeights = kMaxRows / kRowUnit;
   static constexpr int kStages = 5;
   static constexpr int kConsumerRegisters = kOuter ? 232 : 240;
-  static constexpr int kSupportRegisters = kOuter ? 40 : 24;
+  static constexpr int kProducerRegisters = kOuter ? 40 : 24;
 
   struct Stage {
-    SharedTile<Element, kBoxWidth, kBoxWidth> rhs[kPanels];
-    std::conditional_t<kOuter, SharedTile<Element, kStepTerms, kMaxRows>,
-                       SharedTile<Element, kMaxRows, kStepTerms>>
+    SharedMatrix<Element, kBoxWidth, kBoxWidth> rhs[kPanels];
+    std::conditional_t<kOuter, SharedMatrix<Element, kStepTerms, kMaxRows>,
+                       SharedMatrix<Element, kMaxRows, kStepTerms>>
         lhs;
   };
 };
@@ -104,8 +104,8 @@ template <class C>
 struct Shared {
   typename C::Stage stages[C::kStages];
   StagedChunk staging[kConsumers][kStagedChunks];
-  Ring<kStagedChunks> staging_rings[kConsumers];
-  Ring<C::kStages> ring;
+  Pipeline<kStagedChunks> staging_rings[kConsumers];
+  Pipeline<C::kStages> ring;
   TileQueue queue;
   cutlass::arch::ClusterBarrier next_tile_wanted;
   cutlass::arch::ClusterBarrier tensor_cores_free[kConsumers];

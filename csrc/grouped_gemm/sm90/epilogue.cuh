@@ -83,7 +83,7 @@ class Epilogue {
     }
   }
 
-  __device__ static int own_warp() { return threadIdx.x / kWarpThreads % kGroupWarps; }
+  __device__ static int own_warp() { return threadIdx.x / kWarpThreads % kWarpgroupWarps; }
   __device__ static int own_column(int r) { return own_warp() * kWarpRows + fragment_row(r); }
 
   __device__ __forceinline__ void store(Chunk& chunk, void* matrix, const Window& window) {
@@ -98,7 +98,7 @@ class Epilogue {
     }
 
     // STSM transposes the chunk back.
-    StagedChunk& staged = staging_[ring_.slot(staged_)];
+    StagedChunk& staged = staging_[ring_.stage(staged_)];
     if (!slot_is_free_) ring_.acquire(staged_);
     slot_is_free_ = false;
     const int lane = lane_index();
@@ -110,12 +110,12 @@ class Epilogue {
       cute::SM90_U16x8_STSM_T::copy(packed.words[0], packed.words[1], packed.words[2], packed.words[3],
                                     reinterpret_cast<cute::uint128_t&>(run));
     }
-    ring_.publish_by_warp(staged_++);
+    ring_.commit_by_warp(staged_++);
   }
 
   const Params& params_;
   StagedChunk (&staging_)[kStagedChunks];
-  Ring<kStagedChunks>& ring_;
+  Pipeline<kStagedChunks>& ring_;
   uint32_t staged_ = 0;
   bool slot_is_free_ = false;
   float alpha_, beta_;

@@ -46,7 +46,7 @@ __device__ __forceinline__ void load_tiles(const Params& params, const Loads<C>&
     for (int step = 0; step < steps; ++step, ++item) {
       if (cute::elect_one_sync()) {
         uint64_t* barrier = shared.ring.acquire_for_copy(item, count_stage_bytes<C>(tile));
-        loads.start(shared.stages[shared.ring.slot(item)], barrier, tile, panels, step);
+        loads.start(shared.stages[shared.ring.stage(item)], barrier, tile, panels, step);
       }
       __syncwarp();
     }
@@ -87,19 +87,19 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kThreads, 1)
 
   if (threadIdx.x == 0) {
     // Both blocks write into each stage, so both must release it.
-    shared.ring.init(kClusterBlocks * kGroupWarps);
-    for (auto& ring : shared.staging_rings) ring.init(1, kGroupWarps);
+    shared.ring.init(kClusterBlocks * kWarpgroupWarps);
+    for (auto& ring : shared.staging_rings) ring.init(1, kWarpgroupWarps);
     shared.queue.init();
     shared.next_tile_wanted.init(1);
-    for (auto& barrier : shared.tensor_cores_free) barrier.init(kGroupWarps);
+    for (auto& barrier : shared.tensor_cores_free) barrier.init(kWarpgroupWarps);
     cutlass::arch::fence_barrier_init();
   }
   cute::cluster_sync();
   asm volatile("griddepcontrol.wait;" ::: "memory");  // For the plan.
 
   const int warp = warp_index();
-  if (warp < kGroupWarps) {
-    cutlass::arch::warpgroup_reg_dealloc<C::kSupportRegisters>();
+  if (warp < kWarpgroupWarps) {
+    cutlass::arch::warpgroup_reg_dealloc<C::kProducerRegisters>();
     if (warp == 0) {
       load_tiles(params, loads, shared);
     } else if (warp > 1) {
@@ -113,7 +113,7 @@ __global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kThreads, 1)
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<C::kConsumerRegisters>();
-    compute_tiles(params, shared, warp / kGroupWarps - 1);
+    compute_tiles(params, shared, warp / kWarpgroupWarps - 1);
   }
 
   // A block's shared memory must outlive the other's last signal to it.
@@ -142,10 +142,10 @@ cudaError_t launch_grouped_gemm(const Params& params, cudaStream_t stream) {
   };
   schedule.spread_over(clusters, C::kOuter, params.m);
 
-  JFA_RETURN_IF_ERROR(launch(plan_kernel, {.blocks = 1, .threads = kWarpThreads}, stream, params.group_sizes,
+  JFA_RETURN_IF_ERROR(launch(plan_kernel, {.ctas = 1, .threads = kWarpThreads}, stream, params.group_sizes,
                              params.m, schedule, clusters, Plan(params.plan, params.groups)));
   const LaunchShape shape{
-      .blocks = clusters * kClusterBlocks,
+      .ctas = clusters * kClusterBlocks,
       .threads = kThreads,
       .shared_bytes = sizeof(Shared<C>),
       .overlaps_previous = true,

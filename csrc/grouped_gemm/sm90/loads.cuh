@@ -3,8 +3,8 @@
 
 #include <cute/arch/copy_sm90_tma.hpp>
 
-#include "common/launch.h"
 #include "grouped_gemm/sm90/config.cuh"
+#include "runtime/launch.h"
 
 namespace jfa::grouped::sm90 {
 

@@ -29,7 +29,7 @@ __device__ __forceinline__ void start_slice(Sums<Rows>& sums, Shared<C>& shared,
   using Wgmma = typename jfa::sm90::detail::Atoms<typename C::Element, Rows, kRhsByRows ? MN : K,
                                                   kLhsByRows ? MN : K>::FromShared;
   auto& first = shared.stages[0];
-  const uint32_t bytes = shared.ring.slot(item) * sizeof(first);
+  const uint32_t bytes = shared.ring.stage(item) * sizeof(first);
 #pragma unroll
   for (int panel = 0; panel < kPanels; ++panel) {
     jfa::sm90::detail::multiply<Wgmma>(
@@ -74,7 +74,7 @@ __device__ __forceinline__ void sum_tile(Sums<Rows>& sums, Shared<C>& shared, in
   }
 
   if (lane_index() == 0) shared.tensor_cores_free[1 - consumer].arrive();
-  finish_products<0>(sums);
+  wait_wgmma<0>(sums);
   shared.ring.release_in_cluster(item, kClusterBlocks);
 }
 

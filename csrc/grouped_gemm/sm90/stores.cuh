@@ -29,7 +29,7 @@ __device__ __forceinline__ void store_part_of_panel(StagedChunk& staged, int pan
   const int run = lane_index() % 8;
 #pragma unroll 1
   for (int row = lane_index() / 8; row < smaller(rows, kChunkRows); row += 4) {
-    if (run * 8 < columns) store_run(to + int64_t{row} * width + run * 8, staged.run(panel, row, run));
+    if (run * 8 < columns) store_vector(to + int64_t{row} * width + run * 8, staged.run(panel, row, run));
   }
   __syncwarp();
 }
@@ -49,7 +49,7 @@ __device__ __forceinline__ void store_tiles(const Params& params, const Stores<C
     const int matrix = C::kOuter ? tile.group : 0;
 
     auto store_chunk = [&](bool is_out, int first_row, int rows) {
-      StagedChunk& staged = shared.staging[consumer][ring.slot(item)];
+      StagedChunk& staged = shared.staging[consumer][ring.stage(item)];
       ring.wait(item);
       cutlass::arch::fence_view_async_shared();
       const bool gated = is_out && params.activation == Activation::kSwiglu;

@@ -3,7 +3,7 @@
 
 #include <cute/numeric/int.hpp>
 
-#include "common/fragment.cuh"
+#include "arch/fragment.cuh"
 #include "kda/params.h"
 
 namespace jfa::kda::sm80 {

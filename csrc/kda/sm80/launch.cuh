@@ -2,10 +2,10 @@
 // kept.
 #pragma once
 
-#include "common/launch.h"
 #include "kda/sm80/gradients.cuh"
 #include "kda/sm80/matrices.cuh"
 #include "kda/sm80/scan.cuh"
+#include "runtime/launch.h"
 
 namespace jfa::kda::sm80 {
 

@@ -9,7 +9,7 @@
 
 #include <cute/arch/mma_sm80.hpp>
 
-#include "common/fragment.cuh"
+#include "arch/fragment.cuh"
 
 namespace jfa::kda::sm80 {
 

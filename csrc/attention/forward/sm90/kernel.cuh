@@ -1,0 +1,253 @@
+// The forward kernel. One thread loads with TMA; each compute warpgroup owns 64 queries of a tile.
+//
+// A step starts two products, the scores of this block of keys and the weighted values of the block before,
+// and begins the softmax of the first while the second is in flight. Steps run on across tiles, so the tensor
+// cores also work through a tile's start and its end.
+#pragma once
+
+#include "attention/forward/epilogue.cuh"
+#include "attention/sm90/frame.cuh"
+
+namespace jfa::attention::sm90 {
+
+template <class Config>
+class Forward {
+  using Element = typename Config::Element;
+  static constexpr int kDim = Config::kDim, kKeys = Config::kBlockKeys;
+  static constexpr bool kGeneral = Config::kGeneral, kDecode = Config::kDecode;
+  static constexpr bool kStagesSeeds = Config::kDropout == DropoutUse::kAlways;
+
+ public:
+  static constexpr int kConsumers = Config::kConsumers, kWarps = kConsumers * kWarpgroupWarps;
+  static constexpr int kProducerRegisters = kConsumers == 3 || kStagesSeeds ? 32 : 24;
+
+  struct Arguments {
+    ForwardParams params;
+    std::conditional_t<kDecode, DecodeSchedule, ForwardSchedule> schedule;
+    ForwardWorkspace workspace;
+    CUtensorMap query, key, value;
+  };
+
+  struct Shared {
+    SharedMatrix<Element, kWgmmaRows, kDim> queries[kConsumers];
+    SharedMatrix<Element, kKeys, kDim> keys[Config::kStages], values[Config::kStages];
+    typename Config::RowWriter writers[kWarps];
+    OnlyIf<kStagesSeeds, StagedSeeds<kKeys>[Config::kStages]> dropout_seeds;  // These travel with the keys.
+    Pipeline<1> query_pipelines[kConsumers];
+    Pipeline<Config::kStages> key_pipeline, value_pipeline;
+    TileQueue tiles;
+
+    __device__ void init() {
+      for (auto& pipeline : query_pipelines) pipeline.init(kWarpgroupWarps);
+      key_pipeline.init(kWarps, 1 + kStagesSeeds);
+      value_pipeline.init(kWarps);
+      tiles.init(kWarps + 1 + kStagesSeeds);
+    }
+  };
+
+  __device__ static void schedule(const Arguments& args, Shared& shared) {
+    const Problem& problem = args.params.problem;
+    shared.tiles.template fill<true>(
+        args.schedule.order.count(), args.workspace.claimed_tiles,
+        [&](int index, Tile& tile) {
+          tile = args.schedule.tile(problem, args.workspace.segment_ranges, index);
+          // Rows outside the array are never stored, and so need no mask.
+          tile.find_unmasked(kConsumers, {0, problem.queries});
+          if constexpr (kGeneral) {
+            tile.bias_start = tile.start_in(problem.bias, problem);
+            tile.mask_start = tile.start_in(problem.mask, problem);
+          }
+        },
+        [&](const Tile& tile) {
+          for (int consumer = 0; consumer < kConsumers; ++consumer) {
+            prefetch_rows<kDim>(args.query, queries_of(problem, tile, consumer));
+          }
+        });
+  }
+
+  __device__ static void load(const Arguments& args, Shared& shared) {
+    const Problem& problem = args.params.problem;
+    const int query_rows = kDecode ? kWgmmaRows / problem.heads_per_kv * problem.heads_per_kv : kWgmmaRows;
+    uint32_t step = 0;
+    RowsAt previous;  // Values are needed one step after their keys, so they are loaded one step later.
+
+    for (uint32_t number = 0; shared.tiles.wait(number); shared.tiles.release_alone(number++)) {
+      const Tile& tile = shared.tiles[number];
+      const int blocks = tile.blocks;
+      RowsAt keys{tile.batch, tile.kv_head, tile.columns_end};
+#pragma unroll 1
+      for (int block = 0; block < blocks; ++block, ++step, previous = keys) {
+        shared.tiles.request_next_in_time(blocks - block, blocks);
+        keys.first_row -= kKeys;
+        load_rows(shared.key_pipeline, shared.keys, step, args.key, keys);
+        if (step > 0) load_rows(shared.value_pipeline, shared.values, step - 1, args.value, previous);
+        // Last, because their slots come free last.
+        for (int consumer = 0; block == 0 && consumer < kConsumers; ++consumer) {
+          const RowsAt queries = queries_of(problem, tile, consumer);
+          copy_rows(
+              shared.queries[consumer], args.query, queries,
+              shared.query_pipelines[consumer].acquire_for_copy(number, query_rows * kDim * sizeof(Element)));
+        }
+      }
+    }
+    load_rows(shared.value_pipeline, shared.values, step - 1, args.value, previous);
+  }
+
+  // One of the loader's two spare warps copies the keys' dropout words, which are not aligned as TMA needs.
+  __device__ static void run_spare_warp(const Arguments& args, Shared& shared, int spare) {
+    if constexpr (kStagesSeeds) {
+      uint32_t step = 0;
+      for (uint32_t number = 0; spare == 0 && shared.tiles.wait(number); shared.tiles.release(number++)) {
+        const Tile& tile = shared.tiles[number];
+        Block<kKeys, false> block{args.params.problem, tile, {}, {}, tile.columns_end};
+#pragma unroll 1
+        for (int left = tile.blocks; left > 0; --left, ++step) {
+          block.first_column -= kKeys;
+          ColumnValues<uint32_t, kKeys> words;
+          words.load(RowSeeds::of_keys(block), block);
+          shared.key_pipeline.acquire(step);
+          words.store(shared.dropout_seeds[shared.key_pipeline.stage(step)].values);
+          shared.key_pipeline.commit_by_warp(step);
+        }
+      }
+    }
+  }
+
+  __device__ __forceinline__ static void consume(const Arguments& args, Shared& shared, int warp) {
+    Forward(args, shared, warp).run();
+  }
+
+ private:
+  __device__ Forward(const Arguments& args, Shared& shared, int warp)
+      : args_(args),
+        shared_(shared),
+        warp_(warp),
+        consumer_(warp / kWarpgroupWarps),
+        softmax_(args.params.problem.scale) {}
+
+  __device__ __forceinline__ void run() {
+    if (consumer_ == kConsumers - 1) signal_ping_pong();
+    for (; shared_.tiles.wait(tile_); ++tile_) {
+      const Tile& tile = shared_.tiles[tile_];
+      blocks_left_ = warp_uniform(tile.blocks);
+      first_key_ = warp_uniform(tile.columns_end);
+      unmasked_ = warp_uniform(tile.unmasked[consumer_]);
+      shared_.query_pipelines[consumer_].wait(tile_);
+      take_step<true>();
+      while (blocks_left_ > 0) take_step<false>();
+    }
+
+    start_values();
+    rows(tile_ - 1).store_statistics(softmax_, out_factors_);
+    wait_wgmma<0>(out_, weights_);
+    rows(tile_ - 1).store_out(shared_.writers[warp_], out_, out_factors_);
+    if (consumer_ == 0) wait_for_ping_pong();  // The last warpgroup passed one turn more than was taken.
+  }
+
+  // A tile's first step also ends the tile before it.
+  template <bool First>
+  __device__ __forceinline__ void take_step() {
+    const bool has_previous = !First || step_ > 0;
+    --blocks_left_;
+    first_key_ -= kKeys;
+
+    Fragment<kKeys> scores;
+
+    shared_.key_pipeline.wait(step_);
+    wait_for_ping_pong();
+    issue_wgmma(scores, shared_.queries[consumer_].rows(),
+                shared_.keys[shared_.key_pipeline.stage(step_)].rows());
+    start_values(has_previous);
+    signal_ping_pong();
+
+    if constexpr (First) {
+      if (has_previous) rows(tile_ - 1).store_statistics(softmax_, out_factors_);
+      rows(tile_).start(softmax_);
+      if constexpr (kStagesSeeds) row_seeds_ = RowSeeds(rows(tile_).block(0));
+    }
+    const bool on_edge = kDecode || !unmasked_.contains({first_key_, first_key_ + kKeys});
+    auto block = [&] { return rows(tile_).block(first_key_); };
+    const auto dropout = make_dropout(block);
+    Visibility<kKeys> visible;
+    if (kGeneral || on_edge) visible = find_visible<kGeneral>(block(), on_edge);
+
+    wait_wgmma<1>(scores);
+    shared_.key_pipeline.release(step_);
+    if (blocks_left_ == 0) shared_.query_pipelines[consumer_].release(tile_);
+    if constexpr (kGeneral) {
+      to_logits(block(), on_edge, visible, scores, [](float, int, int) {});
+    } else if (on_edge) {
+      visible.apply(scores);
+    }
+
+    // Each warp decides for itself, so the wait lies between two branches: a warpgroup's warps must all reach
+    // the same one. Ahead of a single branch, ptxas would move it above the search for the maximum.
+    const auto highest = softmax_.highest(scores);
+    const bool rescale = First || softmax_.needs_rescale(highest);
+    typename OnlineSoftmax<kGeneral>::PerRow correction;
+    if (rescale) correction = softmax_.update_max(highest, scores);
+    wait_wgmma<0>(out_, weights_);
+    if (!First && rescale) out_.for_each([&](float& sum, int r, int) { sum *= correction.values[r]; });
+    if (has_previous) shared_.value_pipeline.release(step_ - 1);
+
+    softmax_.exponentiate(scores);
+    dropout.apply(scores);
+    weights_.assign(scores);
+
+    if (First && has_previous) {
+      rows(tile_ - 1).store_out(shared_.writers[warp_], out_, out_factors_);
+      shared_.tiles.release(tile_ - 1);
+    }
+    out_holds_sum_ = !First;
+    ++step_;
+  }
+
+  template <class MakeBlock>
+  __device__ __forceinline__ auto make_dropout(MakeBlock block) const {
+    if constexpr (kStagesSeeds) {
+      // All read now, since their slot is released with the keys.
+      return StagedDropout<kKeys, kKeys / 8>(args_.params.problem, row_seeds_,
+                                             shared_.dropout_seeds[shared_.key_pipeline.stage(step_)].values);
+    } else {
+      return Dropout<kKeys, Config::kDropout>(args_.params.problem, block);
+    }
+  }
+
+  // The very first step has no values yet. It multiplies whatever is in their slot, and the next step
+  // overwrites the result; a product under a condition would make ptxas serialise them all.
+  __device__ __forceinline__ void start_values(bool loaded = true) {
+    if (loaded) shared_.value_pipeline.wait(step_ - 1);
+    issue_wgmma(out_, weights_, shared_.values[shared_.value_pipeline.stage(step_ - 1)].columns(),
+                out_holds_sum_);
+  }
+
+  // The warpgroups start their products in turn, so that one's softmax runs under another's products.
+  __device__ void wait_for_ping_pong() const {
+    if constexpr (kConsumers > 1) cutlass::arch::NamedBarrier::sync(2 * kWarpgroupThreads, consumer_);
+  }
+  __device__ void signal_ping_pong() const {
+    const int next = consumer_ + 1 == kConsumers ? 0 : consumer_ + 1;
+    if constexpr (kConsumers > 1) cutlass::arch::NamedBarrier::arrive(2 * kWarpgroupThreads, next);
+  }
+
+  __device__ ForwardRows<Config> rows(uint32_t tile) const {
+    return {args_.params, args_.workspace, shared_.tiles[tile], warp_, args_.schedule.order.tiles_per_head};
+  }
+
+  const Arguments& args_;
+  Shared& shared_;
+  const int warp_, consumer_;
+
+  uint32_t tile_ = 0, step_ = 0;  // Counted over the block's life.
+  int blocks_left_, first_key_;
+  Range unmasked_;
+  RowSeeds row_seeds_;
+
+  OnlineSoftmax<kGeneral> softmax_;
+  PackedFragment<Element, kKeys> weights_{};  // Of the previous step.
+  Fragment<kDim> out_{};
+  bool out_holds_sum_ = false;
+  float out_factors_[2];
+};
+
+}  // namespace jfa::attention::sm90

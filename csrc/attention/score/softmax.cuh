@@ -1,0 +1,130 @@
+// The online softmax over a thread's two rows.
+#pragma once
+
+#include <cfloat>
+
+#include "arch/fragment.cuh"
+
+namespace jfa::attention {
+
+constexpr float kLog2E = 1.4426950408889634f;
+
+// exp2f without its handling of subnormal results: one instruction.
+__device__ inline float fast_exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// A weight is exp2(fma(product, scale * log2(e), -reference * log2(e))), which rounds the reference on its
+// own. Up to this size that changes a weight by less than float16 can tell. A larger reference is subtracted
+// from the logits first, which is exact for those that have any weight.
+constexpr float kMaxFoldedRowMax = 512;
+
+// The part of a row's reference to subtract first: all of it or none.
+__device__ inline float offset_of(float row_max) { return fabsf(row_max) > kMaxFoldedRowMax ? row_max : 0; }
+
+// The product whose logit is lower by `offset`. Both passes must round a logit alike, so nothing is fused.
+__device__ inline float subtract_offset(float product, float scale, float offset) {
+  return __fdividef(__fmul_rn(product, scale) - offset, scale);
+}
+
+// What the forward pass keeps of a row: its probabilities are exp(logit - max) / sum. As one log-sum-exp, a
+// max of -1e9 would swallow the sum.
+struct RowStatistics {
+  float max = -FLT_MAX;  // The last reference, which may lie a little below the highest logit.
+  float sum = 0;         // 0 if nothing was visible.
+
+  // The backward pass takes the probabilities as exp2((logit - offset) * log2(e) - lse).
+  __device__ float offset() const { return sum == 0 ? 0 : offset_of(max); }
+  __device__ float lse() const { return sum == 0 ? INFINITY : fmaf(max - offset(), kLog2E, __log2f(sum)); }
+};
+
+// Weights are exp(logit - reference). Any reference gives the same softmax, so it follows the row's maximum
+// only once a logit exceeds it by a margin. Most blocks then need no shuffles and no rescaling of the output.
+//
+// `General` scores are finished logits. Others are raw products, whose scale folds into the exponent's one
+// multiply-add.
+template <bool General>
+class OnlineSoftmax {
+ public:
+  OnlineSoftmax() = default;
+  __device__ explicit OnlineSoftmax(float scale) : scale_(General ? 1 : scale) {}
+
+  // Starts row r with one logit that has no value: a sink, or -inf.
+  __device__ void reset(int r, float sink) {
+    // Finite, so that a row with nothing visible gives exp(-inf) = 0 rather than NaN.
+    row_max_[r] = sink == -INFINITY ? -FLT_MAX : sink;
+    row_sum_[r] = sink == -INFINITY ? 0 : 0.25f;  // A quad has four threads.
+  }
+
+  struct PerRow {
+    float values[2];
+  };
+
+  // The highest of this thread's scores.
+  template <int Columns>
+  __device__ __forceinline__ static PerRow highest(Fragment<Columns>& scores) {
+    float chains[2][2] = {{scores(0, 0), scores(0, 1)}, {scores(1, 0), scores(1, 1)}};
+    scores.for_each([&](float score, int r, int c) {
+      if (c >= 2) chains[r][c % 2] = fmaxf(chains[r][c % 2], score);
+    });
+    return {fmaxf(chains[0][0], chains[0][1]), fmaxf(chains[1][0], chains[1][1])};
+  }
+
+  // Whether the warp must call raise() on this block: a row needs a higher reference, or has an offset.
+  __device__ bool needs_rescale(PerRow highest) const {
+    const float excess =
+        fmaxf(fmaf(highest.values[0], scale_, -row_max_[0]), fmaf(highest.values[1], scale_, -row_max_[1]));
+    return __any_sync(kWholeWarp, has_offset() || excess > kMarginBits / kLog2E);
+  }
+
+  // Moves the references up to the rows' maxima, and subtracts any offsets from the scores. Returns what the
+  // earlier weights must be multiplied by.
+  template <int Columns>
+  __device__ __forceinline__ PerRow update_max(PerRow highest, Fragment<Columns>& scores) {
+    PerRow correction;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const float logit = __fmul_rn(quad_max(highest.values[r]), scale_);
+      const float new_max = logit > row_max_[r] ? logit : row_max_[r];
+      correction.values[r] = fast_exp2((row_max_[r] - new_max) * kLog2E);
+      row_max_[r] = new_max;
+      row_sum_[r] *= correction.values[r];
+    }
+    if (!General && __any_sync(kWholeWarp, has_offset())) {
+      scores.for_each(
+          [&](float& score, int r, int) { score = subtract_offset(score, scale_, offset_of(row_max_[r])); });
+    }
+    return correction;
+  }
+
+  // Turns scores into weights.
+  template <int Columns>
+  __device__ __forceinline__ void exponentiate(Fragment<Columns>& scores) {
+    const float to_log2 = scale_ * kLog2E, shift[2] = {folded(0) * kLog2E, folded(1) * kLog2E};
+    scores.for_each([&](float& score, int r, int) {
+      score = fast_exp2(General ? (score - row_max_[r]) * kLog2E : fmaf(score, to_log2, -shift[r]));
+      row_sum_[r] += score;  // Of this thread's columns; finish() sums over the quad.
+    });
+  }
+
+  __device__ RowStatistics finish(int r) const { return {row_max_[r], quad_sum(row_sum_[r])}; }
+
+ private:
+  // Weights stay below 16, well inside float16. A smaller margin rounds fewer leading weights, but is slower.
+  static constexpr int kMarginBits = 4;
+
+  // Whether a row needs its reference subtracted first. One that has seen nothing yet has nothing to subtract
+  // it from, and general scores always have theirs subtracted.
+  __device__ bool has_offset() const {
+    auto is_huge = [](float row_max) { return fabsf(row_max) > kMaxFoldedRowMax && row_max != -FLT_MAX; };
+    return !General && (is_huge(row_max_[0]) || is_huge(row_max_[1]));
+  }
+  __device__ float folded(int r) const { return fabsf(row_max_[r]) > kMaxFoldedRowMax ? 0 : row_max_[r]; }
+
+  float scale_;
+  float row_max_[2] = {}, row_sum_[2] = {};
+};
+
+}  // namespace jfa::attention

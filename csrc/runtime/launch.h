@@ -1,0 +1,47 @@
+// Host-side helpers for launch functions. Nothing is cached, so one process can drive several GPUs.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#define JFA_RETURN_IF_ERROR(call)                                                \
+  do {                                                                           \
+    if (const cudaError_t status = (call); status != cudaSuccess) return status; \
+  } while (false)
+
+namespace jfa {
+
+// What a block can have on every GPU that runs the sm80 kernels: sm86, sm89 and sm120 give no more.
+constexpr size_t kMaxSm80SharedBytes = 99 * 1024;
+
+inline cudaError_t count_multiprocessors(int& count) {
+  int device;
+  JFA_RETURN_IF_ERROR(cudaGetDevice(&device));
+  return cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device);
+}
+
+struct LaunchShape {
+  int ctas;
+  int threads;
+  size_t shared_bytes = 0;
+  // Lets the kernel start while the one before it drains. It must then call
+  // cutlass::arch::wait_on_dependent_grids() or its equivalent before it touches what that one writes,
+  // or anything at all if that one overlaps too.
+  bool overlaps_previous = false;
+};
+
+template <class... Args>
+cudaError_t launch(void (*kernel)(Args...), LaunchShape shape, cudaStream_t stream, const Args&... args) {
+  if (shape.shared_bytes > 48 * 1024) {
+    JFA_RETURN_IF_ERROR(
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared_bytes));
+  }
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{dim3(shape.ctas),   dim3(shape.threads),
+                                  shape.shared_bytes, stream,
+                                  &overlap,           shape.overlaps_previous ? 1u : 0u};
+  return cudaLaunchKernelEx(&config, kernel, args...);
+}
+
+}  // namespace jfa
