@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
 
-from . import _ffi
-from ._attention import kernels as attention
-from ._ffi import build, dispatch
-from ._grouped import kernels as grouped
-from ._kda import kernels as kda
+from . import _core
+from ._core import dispatch, extension
+from ._ops.attention import cuda as attention
+from ._ops.grouped_gemm import cuda as grouped
+from ._ops.kda import cuda as kda
 
 
 def _version() -> str:
@@ -25,7 +25,7 @@ def _version() -> str:
 
 def _kernels() -> Iterator[str]:
     variants = collections.defaultdict(list)
-    for name in sorted(build.kernels):
+    for name in sorted(extension.kernels):
         prefix, _, variant = name.rpartition("/")
         variants[prefix].append(variant)
     for prefix, names in variants.items():
@@ -35,12 +35,12 @@ def _kernels() -> Iterator[str]:
 
 
 def _cuda() -> Iterator[str]:
-    if build.cuda is None:
+    if extension.cuda is None:
         yield "not in this build"
         return
-    machine_code = ", ".join(f"sm_{arch}" for arch in build.cuda.machine_code) or "no GPU"
-    yield f"built with {dispatch.cuda_release(build.cuda.version)}, with machine code for {machine_code}"
-    driver = build.cuda.driver_version()
+    machine_code = ", ".join(f"sm_{arch}" for arch in extension.cuda.machine_code) or "no GPU"
+    yield f"built with {dispatch.cuda_release(extension.cuda.version)}, with machine code for {machine_code}"
+    driver = extension.cuda.driver_version()
     yield f"the driver supports {dispatch.cuda_release(driver)}" if driver else "no driver"
 
 
@@ -55,7 +55,7 @@ def _devices() -> Iterator[str]:
         yield f"{count} x {description}"
 
 
-def _path(obstacle: _ffi.Obstacle | None, operation: str, variant: str) -> str:
+def _path(obstacle: _core.Obstacle | None, operation: str, variant: str) -> str:
     if obstacle:
         return f"xla (portable), because {obstacle}"
     families = {str(dispatch.best_family(operation, variant, device)) for device in dispatch.cuda_devices()}

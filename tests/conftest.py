@@ -12,7 +12,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 import pytest
 
-from jax_flashattn._ffi import build, dispatch
+from jax_flashattn._core import dispatch, extension
 
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_num_cpu_devices", 8)
@@ -23,7 +23,7 @@ def require_kernels():
         pytest.skip("needs a GPU")
     if not all(map(dispatch.families, dispatch.cuda_devices())):
         pytest.skip(dispatch.device_obstacle().reason)
-    if dispatch.device_obstacle() or not build.kernels:
+    if dispatch.device_obstacle() or not extension.kernels:
         obstacle = dispatch.device_obstacle() or dispatch.missing_kernel("any", "any")
         pytest.fail(f"A fitting GPU is here, but {obstacle}")
 
@@ -53,13 +53,13 @@ def lower_for_cuda(monkeypatch):
     """`lower_for_cuda(f, *args)` is the StableHLO of `f` for a GPU, whatever this machine and build hold.
 
     To try a narrower build, pass `kernels`, a collection of names; to try certain GPUs, `devices`; to try a
-    driver, a stand-in for `build.cuda`.
+    driver, a stand-in for `extension.cuda`.
     """
 
     def lower(function, *args, kernels=None, devices=(), cuda=None):
         with monkeypatch.context() as patch:
-            patch.setattr(build, "kernels", EveryKernel() if kernels is None else kernels)
-            patch.setattr(build, "cuda", cuda)
+            patch.setattr(extension, "kernels", EveryKernel() if kernels is None else kernels)
+            patch.setattr(extension, "cuda", cuda)
             patch.setattr(dispatch, "cuda_devices", lambda: list(devices))
             # A new function each time, since JAX would reuse a lowering made for another build.
             traced = jax.jit(lambda *args: function(*args)).trace(*args)

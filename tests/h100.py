@@ -13,7 +13,7 @@ from jax import P
 from jax.experimental import topologies
 from jax.sharding import AxisType
 
-from jax_flashattn._ffi import build
+from jax_flashattn._core import extension
 
 H100 = """
 gpu_device_info {
@@ -34,7 +34,7 @@ FREE = {"parameter", "bitcast", "get-tuple-element", "tuple"}
 def h100_mesh(axis_type=AxisType.Auto, **sizes):
     """A mesh of up to 8 H100s, with axes of these names and sizes."""
     pytest.importorskip("jax_plugins", reason="needs JAX's CUDA plugin")
-    if not build.kernels:
+    if not extension.kernels:
         pytest.skip("needs a build with kernels")
     devices = topologies.get_topology_desc(platform="cuda", target_config=H100, topology="1x1x8").devices
     grid = np.array(devices[: np.prod(list(sizes.values()))]).reshape(*sizes.values())

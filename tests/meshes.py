@@ -8,7 +8,7 @@ import warnings
 import jax
 from jax.sharding import AxisType
 
-from jax_flashattn._ffi import warn_of_gather
+from jax_flashattn._core import warn_of_gather
 
 
 def cpu_mesh(axis_type=AxisType.Explicit, **sizes):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from sliced_programs import PROGRAMS
 
-from jax_flashattn._ffi import handler
+from jax_flashattn._core import custom_call
 
 needs_slice_fusion = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="XLA passes no slices yet")
 
@@ -31,7 +31,7 @@ def test_a_call_on_a_slice_equals_the_call_on_a_copy(kernels, name):
 @pytest.fixture
 def without_barriers(monkeypatch):
     """As if XLA had learnt to see through them."""
-    monkeypatch.setattr(handler, "_own_buffer", lambda x: x)
+    monkeypatch.setattr(custom_call, "_own_buffer", lambda x: x)
     jax.clear_caches()
     yield
     jax.clear_caches()

@@ -13,7 +13,7 @@ import pytest
 
 import jax_flashattn as jfa
 from jax_flashattn import __main__ as report
-from jax_flashattn._ffi import build
+from jax_flashattn._core import extension
 
 X = jax.ShapeDtypeStruct((1, 128, 2, 64), jnp.bfloat16)
 
@@ -80,8 +80,8 @@ def test_report_names_a_driver_that_is_too_old(monkeypatch, capsys):
 
     devices = [H100()]
     monkeypatch.setattr(jax, "local_devices", lambda **_: devices)
-    monkeypatch.setattr(build, "kernels", ["grouped_gemm/sm90/bfloat16/product"])
-    monkeypatch.setattr(build, "cuda", cuda(13000, 12080, [80, 90]), raising=False)
+    monkeypatch.setattr(extension, "kernels", ["grouped_gemm/sm90/bfloat16/product"])
+    monkeypatch.setattr(extension, "cuda", cuda(13000, 12080, [80, 90]), raising=False)
     report.main()
     text = capsys.readouterr().out
     assert "every call: xla (portable), because the kernels were built with CUDA 13.0" in text
@@ -107,17 +107,17 @@ def test_attention_suggests_cudnn_once_on_compute_capability_10(lower_for_cuda, 
 
 
 def test_the_extension_reads_the_version_of_a_driver_that_it_cannot_use(tmp_path):
-    if not build.kernels or not shutil.which("cc"):
+    if not extension.kernels or not shutil.which("cc"):
         pytest.skip("needs a build with kernels, and a C compiler")
     driver = "int cuDriverGetVersion(int* version) { *version = 11080; return 0; }"
     command = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "libcuda.so.1"]
     subprocess.run(command, input=driver, text=True, check=True)
-    paths = {"LD_LIBRARY_PATH": str(tmp_path), "PYTHONPATH": os.path.dirname(build.extension.__file__)}
+    paths = {"LD_LIBRARY_PATH": str(tmp_path), "PYTHONPATH": os.path.dirname(extension.module.__file__)}
     code = "import _extension; print(_extension.cuda.driver_version())"
     run = subprocess.run([sys.executable, "-c", code], env=os.environ | paths, capture_output=True, text=True)
     assert run.stdout == "11080\n", run.stderr
 
 
 def test_this_driver_runs_this_build(kernels):
-    assert build.cuda.driver_version() // 1000 >= build.cuda.version // 1000 >= 12
+    assert extension.cuda.driver_version() // 1000 >= extension.cuda.version // 1000 >= 12
     assert jnp.all(attention(jnp.ones(X.shape, X.dtype), kernels) == 1)

@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_flashattn import _ffi
-from jax_flashattn._ffi import build, dispatch
+from jax_flashattn import _core
+from jax_flashattn._core import dispatch, extension
 
-HANDLER = _ffi.Handler("toy_row_sum", {"x": "rc->cr"})
+HANDLER = _core.Handler("toy_row_sum", {"x": "rc->cr"})
 
 
 def _kernel(operands, *, factor):
@@ -35,22 +35,22 @@ def _portable(operands, *, factor):
     return {"sum": factor * total}
 
 
-ROW_SUM = _ffi.Operator(
+ROW_SUM = _core.Operator(
     "toy_row_sum",
     function="row_sum",
     whole_axes={"x": ("row", "column"), "shift": ("row", "column")},
-    result_types=lambda operands, **_: {"sum": _ffi.result_like(operands["x"], 1)},
+    result_types=lambda operands, **_: {"sum": _core.result_like(operands["x"], 1)},
     portable=_portable,
     kernel=_kernel,
     obstacle=lambda operands, **_: (
-        _ffi.dtype_obstacle(operands["x"].dtype) or _ffi.missing_kernel("toy", "any")
+        _core.dtype_obstacle(operands["x"].dtype) or _core.missing_kernel("toy", "any")
     ),
     broadcastable={"shift"},
 )
 
 
 def row_sum(x, shift=None, implementation=None):
-    return ROW_SUM(_ffi.vary_together({"x": x, "shift": shift}), implementation=implementation, factor=2.0)[
+    return ROW_SUM(_core.vary_together({"x": x, "shift": shift}), implementation=implementation, factor=2.0)[
         "sum"
     ]
 
@@ -123,7 +123,7 @@ def gpu(capability):
     ],
 )
 def test_each_gpu_gets_the_best_family_that_was_built(monkeypatch, built, expected):
-    monkeypatch.setattr(build, "kernels", [f"toy/{family}/any" for family in built])
+    monkeypatch.setattr(extension, "kernels", [f"toy/{family}/any" for family in built])
     gpus = map(gpu, ["7.5", "8.0", "8.9", "9.0", "10.0", "12.0"])
     assert [dispatch.best_family("toy", "any", device) for device in gpus] == expected
 
@@ -153,10 +153,10 @@ def test_sharding_types_pass_through():
 
 
 def test_source_folder_without_extension_says_so(tmp_path):
-    package = pathlib.Path(_ffi.__file__).parents[1]
+    package = pathlib.Path(_core.__file__).parents[1]
     shutil.copytree(package, tmp_path / package.name, ignore=shutil.ignore_patterns("*.so", "__pycache__"))
     # -S keeps an editable install's import hook, which would find the real package, from loading.
-    code = f"import sys; sys.path += {sys.path!r}; import jax_flashattn._ffi"
+    code = f"import sys; sys.path += {sys.path!r}; import jax_flashattn._core"
     run = subprocess.run([sys.executable, "-S", "-c", code], cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     assert "hides any installed copy" in run.stderr

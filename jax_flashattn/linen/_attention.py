@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from flax import linen as nn
 
-from .._attention import flax_modules as shared
-from .._attention.api import AttentionImplementation, Window
-from .._attention.flax import given
+from .._layers import attention_modules as shared
+from .._layers import kv_cache
+from .._layers.flax_attention import given
+from .._ops.attention.api import AttentionImplementation, Window
 
 
 class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
@@ -85,9 +86,9 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         shared.check_ring_positions(options, qk_transform, input_positions)
         query, key = shared.transform_query_key(qk_transform, query, key, index, input_positions)
         if decode:
-            options = shared.decode_options(cache_index.value, key.shape[-3], options)
-            key = cached_key.value = shared.append_to_cache("key", cached_key.value, key, cache_index.value)
-            value = cached_value.value = shared.append_to_cache(
+            options = kv_cache.decode_options(cache_index.value, key.shape[-3], options)
+            key = cached_key.value = kv_cache.append_to_cache("key", cached_key.value, key, cache_index.value)
+            value = cached_value.value = kv_cache.append_to_cache(
                 "value", cached_value.value, value, cache_index.value
             )
             cache_index.value = options["key_value_seq_lengths"]

@@ -8,8 +8,9 @@ from flax import linen
 from flax.linen.dtypes import promote_dtype
 from flax.typing import Dtype, Initializer
 
-from .._ffi import Implementation
-from .._grouped import Activation, dense
+from .._core import Implementation
+from .._layers import grouped_dense
+from .._ops.grouped_gemm import Activation
 
 
 class GroupedDense(linen.Module):
@@ -32,14 +33,14 @@ class GroupedDense(linen.Module):
     @linen.compact
     def __call__(self, x: jax.Array, group_sizes: jax.Array) -> jax.Array:
         """From `x`, [M, K] sorted by group, and `group_sizes`, int[G], to [M, features]."""
-        dense.check_counts(num_groups=self.num_groups, features=self.features)
-        outputs = dense.output_axes(self.features, self.activation)
+        grouped_dense.check_counts(num_groups=self.num_groups, features=self.features)
+        outputs = grouped_dense.output_axes(self.features, self.activation)
 
         def param(name: str, initializer: Initializer, inputs: tuple[int, ...]) -> jax.Array:
-            per_group = functools.partial(dense.initialize_groups, initializer)
+            per_group = functools.partial(grouped_dense.initialize_groups, initializer)
             return self.param(name, per_group, self.num_groups, inputs, outputs, self.param_dtype)
 
         kernel = param("kernel", self.kernel_init, x.shape[-1:])
         bias = param("bias", self.bias_init, ()) if self.use_bias else None
         x, kernel, bias = promote_dtype(x, kernel, bias, dtype=self.dtype)
-        return dense.apply(x, group_sizes, kernel, bias, self.activation, self.implementation)
+        return grouped_dense.apply(x, group_sizes, kernel, bias, self.activation, self.implementation)

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from .. import _ffi
-from .._attention import flax_modules as shared
-from .._attention.api import IMPLEMENTATIONS, AttentionImplementation, Window
-from .._attention.flax import given
+from .. import _core
+from .._layers import attention_modules as shared
+from .._layers import kv_cache
+from .._layers.flax_attention import given
+from .._ops.attention.api import IMPLEMENTATIONS, AttentionImplementation, Window
 
 
 class MultiHeadAttention(nnx.MultiHeadAttention):
@@ -36,7 +37,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         implementation: AttentionImplementation = None,
         **kwargs: Any,
     ) -> None:
-        _ffi.check_implementation(implementation, IMPLEMENTATIONS)
+        _core.check_implementation(implementation, IMPLEMENTATIONS)
         super().__init__(*args, **kwargs)
         self.is_causal = is_causal
         self.local_window_size = local_window_size
@@ -95,9 +96,9 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         tokens = key.shape[-3]
         if decode:
             cached_key, cached_value, cache_index = self._cache()
-            options = shared.decode_options(cache_index[...], tokens, options)
-            key = shared.append_to_cache("key", cached_key[...], key, cache_index[...])
-            value = shared.append_to_cache("value", cached_value[...], value, cache_index[...])
+            options = kv_cache.decode_options(cache_index[...], tokens, options)
+            key = kv_cache.append_to_cache("key", cached_key[...], key, cache_index[...])
+            value = kv_cache.append_to_cache("value", cached_value[...], value, cache_index[...])
 
         dropout_rng = self._dropout_rng(deterministic, rngs)
         out = shared.attend(

@@ -9,10 +9,11 @@ from flax import nnx
 from flax.nnx.nn.dtypes import promote_dtype
 from flax.typing import Dtype, Initializer
 
-from .._ffi import Implementation, check_implementation
-from .._grouped import Activation, check_activation, dense
-from .._grouped.mesh import ExpertLayout
-from .._grouped.routing import route
+from .._core import Implementation, check_implementation
+from .._layers import grouped_dense
+from .._layers.expert_parallelism import ExpertLayout
+from .._layers.routing import route
+from .._ops.grouped_gemm import Activation, check_activation
 
 _KERNEL_INIT = nnx.initializers.lecun_normal()
 _BIAS_INIT = nnx.initializers.zeros_init()
@@ -29,7 +30,7 @@ def _grouped_param(initializer: Initializer, *args: Any) -> nnx.Param:
         boxes.append(value)
         return value.raw_value
 
-    value = dense.initialize_groups(unboxed, *args)
+    value = grouped_dense.initialize_groups(unboxed, *args)
     return nnx.Param(dataclasses.replace(boxes[0], raw_value=value) if boxes else value)
 
 
@@ -70,7 +71,7 @@ class GroupedDense(nnx.Module):
         implementation: Implementation = None,
         rngs: nnx.Rngs,
     ) -> None:
-        dense.check_counts(num_groups=num_groups, in_features=in_features, out_features=out_features)
+        grouped_dense.check_counts(num_groups=num_groups, in_features=in_features, out_features=out_features)
         check_activation(activation)
         check_implementation(implementation)
         self.num_groups = num_groups
@@ -82,7 +83,7 @@ class GroupedDense(nnx.Module):
         self.param_dtype = param_dtype
         self.implementation = implementation
 
-        outputs = dense.output_axes(out_features, activation)
+        outputs = grouped_dense.output_axes(out_features, activation)
         self.kernel = _grouped_param(
             kernel_init, rngs.params(), num_groups, (in_features,), outputs, param_dtype
         )
@@ -99,7 +100,9 @@ class GroupedDense(nnx.Module):
         """
         bias = None if self.bias is None else self.bias[...]
         x, kernel, bias = promote_dtype((x, self.kernel[...], bias), dtype=self.dtype)
-        return dense.apply(x, group_sizes, kernel, bias, self.activation, self.implementation, group_offset)
+        return grouped_dense.apply(
+            x, group_sizes, kernel, bias, self.activation, self.implementation, group_offset
+        )
 
 
 class MixtureOfExperts(nnx.Module):
@@ -143,7 +146,7 @@ class MixtureOfExperts(nnx.Module):
         implementation: Implementation = None,
         rngs: nnx.Rngs,
     ) -> None:
-        dense.check_counts(
+        grouped_dense.check_counts(
             features=features, hidden_features=hidden_features, num_experts=num_experts, top_k=top_k
         )
         if top_k > num_experts:

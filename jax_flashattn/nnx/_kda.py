@@ -10,9 +10,9 @@ from flax import nnx
 from flax.typing import Dtype, Initializer
 from jax.typing import ArrayLike
 
-from .._ffi import Implementation, check_implementation
-from .._grouped.dense import check_counts
-from .._kda.api import chunk_kda, segment_restarts
+from .._core import Implementation, check_implementation
+from .._layers.grouped_dense import check_counts
+from .._ops.kda.api import chunk_kda, segment_restarts
 
 _KERNEL_INIT = nnx.initializers.lecun_normal()
 

@@ -12,7 +12,7 @@ from attention_reference import reference
 from element_bounds import assert_within_bounds
 
 import jax_flashattn as jfa
-from jax_flashattn._attention import dropout
+from jax_flashattn._ops.attention import dropout
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,7 +16,7 @@ from element_bounds import assert_within_bounds
 
 import jax_flashattn as jfa
 from jax_flashattn import __main__ as report
-from jax_flashattn._ffi import build, dispatch
+from jax_flashattn._core import dispatch, extension
 
 X = jax.ShapeDtypeStruct((2, 100, 4, 64), jnp.bfloat16)
 
@@ -218,7 +218,7 @@ def test_report_names_the_build_the_device_and_each_path(monkeypatch, capsys):
     devices = [H100(), H100()]
     monkeypatch.setattr(jax, "local_devices", lambda **_: devices)
     monkeypatch.setattr(
-        build, "kernels", [f"attention_{x}/sm90/float16/d64" for x in ("forward", "backward")]
+        extension, "kernels", [f"attention_{x}/sm90/float16/d64" for x in ("forward", "backward")]
     )
     report.main()
     text = capsys.readouterr().out

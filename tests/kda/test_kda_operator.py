@@ -20,7 +20,7 @@ from kda_reference import (
 )
 
 from jax_flashattn import chunk_kda
-from jax_flashattn._kda.api import segment_restarts
+from jax_flashattn._ops.kda.api import segment_restarts
 
 chunked = chunked_by(None)
 

@@ -1,8 +1,8 @@
 """From a C++ handler to a JAX primitive. The only code that touches the extension or MLIR."""
 
-from . import build
+from . import extension
+from .custom_call import Handler
 from .dispatch import Implementation, Obstacle, check_implementation, dtype_obstacle, missing_kernel
-from .handler import Handler
 from .operator import Operator, result_like, vary_together
 from .partitioning import warn_of_gather
 from .program import mesh_axes
@@ -13,9 +13,9 @@ __all__ = [
     "Implementation",
     "Obstacle",
     "Operator",
-    "build",
     "check_implementation",
     "dtype_obstacle",
+    "extension",
     "mesh_axes",
     "missing_kernel",
     "result_like",

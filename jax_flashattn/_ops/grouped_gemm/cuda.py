@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
 
-from .._ffi import Handler, Obstacle, dtype_obstacle, missing_kernel
+from ..._core import Handler, Obstacle, dtype_obstacle, missing_kernel
 from . import portable
 from .activations import Activation
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._arguments import as_array, as_counts, as_ids, as_number, describe, static
+from ..._core.arguments import as_array, as_counts, as_ids, as_number, describe, static
 from .problem import MAX_DISTANCE
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from .._ffi.permute import permute_rows
+from .permute import permute_rows
 
 
 class Routing(NamedTuple):

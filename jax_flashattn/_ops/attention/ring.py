@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from .. import _ffi
+from ... import _core
 from . import api, checks, primitives, softmax
 from .problem import Arrays, Options
 
@@ -38,7 +38,7 @@ def ring_attention(
     logits_soft_cap: float | None = None,
     sinks: ArrayLike | None = None,
     zigzag: bool = False,
-    implementation: _ffi.Implementation = None,
+    implementation: _core.Implementation = None,
 ) -> jax.Array:
     """`dot_product_attention` over a sequence sharded along a mesh axis. Call it inside `jax.shard_map`.
 
@@ -61,7 +61,7 @@ def ring_attention(
     Returns:
         This device's shard of the output, [..., T, H, Dv], in the order of `query`.
     """
-    _ffi.check_implementation(implementation)
+    _core.check_implementation(implementation)
     query, key, value = checks.query_key_value(query, key, value)
     try:
         devices = lax.axis_size(axis_name)
@@ -103,7 +103,7 @@ def ring_attention(
     )
 
     ring = Ring(axis_name, devices, chunks, options, implementation)
-    arrays = _ffi.vary_together({**api.to_arrays(given), **ring.starts(rows // chunks, columns // chunks)})
+    arrays = _core.vary_together({**api.to_arrays(given), **ring.starts(rows // chunks, columns // chunks)})
     return api.merge_heads(_attend(ring, arrays)).reshape(*query.shape[:-1], value.shape[-1])
 
 
@@ -113,7 +113,7 @@ class Ring:
     devices: int
     chunks: int
     options: Options
-    implementation: _ffi.Implementation
+    implementation: _core.Implementation
 
     def starts(self, rows: int, columns: int) -> Arrays:
         """Where this device's chunks of queries and keys begin in the whole sequence, int32[chunks]."""

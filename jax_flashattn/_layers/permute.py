@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from .operator import vary_together
+from .._core import vary_together
 
 
 def permute_rows(rows: jax.Array, order: jax.Array, inverse: jax.Array) -> jax.Array:

@@ -14,8 +14,8 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.core import ShapedArray
 from jax.interpreters import ad
 
-from .. import _ffi
-from . import kernels, portable, softmax
+from ... import _core
+from . import cuda, portable, softmax
 from .problem import Arrays, Options, accumulator_dtype, bias_gradient_shape
 from .tiles import GPU_BLOCK_SIZE
 
@@ -29,14 +29,14 @@ def _types(*per_row: str) -> Callable[..., Types]:
 
     def types(arrays: Types, **_: Any) -> Types:
         query = arrays["query"]
-        row = _ffi.result_like(query, 1, dtype=accumulator_dtype(query.dtype))
-        return {"out": _ffi.result_like(query, 1, arrays["value"].shape[-1:]), **dict.fromkeys(per_row, row)}
+        row = _core.result_like(query, 1, dtype=accumulator_dtype(query.dtype))
+        return {"out": _core.result_like(query, 1, arrays["value"].shape[-1:]), **dict.fromkeys(per_row, row)}
 
     return types
 
 
 def _backward_types(arrays: Any, *, options: Options, bias_summed_axes: tuple[int, ...] | None) -> Types:
-    types = {f"d_{name}": _ffi.result_like(arrays[name], 0) for name in ("query", "key", "value")}
+    types = {f"d_{name}": _core.result_like(arrays[name], 0) for name in ("query", "key", "value")}
     if bias_summed_axes is not None:
         query, shape = arrays["query"], bias_gradient_shape(arrays, bias_summed_axes)
         spec = [
@@ -61,7 +61,7 @@ _WHOLE_AXES = {
     **dict.fromkeys(("bounds", "scales"), ()),
 }
 _operator = functools.partial(
-    _ffi.Operator,
+    _core.Operator,
     function="dot_product_attention",
     whole_axes=_WHOLE_AXES | {f"tangent_{name}": _WHOLE_AXES[name] for name in DIFFERENTIABLE},
     broadcastable={"bias", "tangent_bias", "mask"},
@@ -72,16 +72,16 @@ forward = _operator(
     result_types=_types("row_max", "row_sum"),
     portable=portable.forward,
     portable_on_cuda=functools.partial(portable.forward, block_size=GPU_BLOCK_SIZE),
-    kernel=kernels.forward,
-    obstacle=functools.partial(kernels.obstacle, "forward"),
+    kernel=cuda.forward,
+    obstacle=functools.partial(cuda.obstacle, "forward"),
 )
 backward = _operator(
     "jfa_attention_backward",
     result_types=_backward_types,
     portable=portable.backward,
     portable_on_cuda=functools.partial(portable.backward, block_size=GPU_BLOCK_SIZE),
-    kernel=kernels.backward,
-    obstacle=functools.partial(kernels.obstacle, "backward"),
+    kernel=cuda.backward,
+    obstacle=functools.partial(cuda.obstacle, "backward"),
 )
 # Makes out and lse from the forward pass's results, and gives them a derivative. Not a custom_jvp, whose rule
 # JAX drops when it splits a scan under a second derivative, leaving a silent zero.
@@ -97,7 +97,7 @@ _tangent = _operator(
     result_types=_types("lse"),
     portable=portable.tangent,
     kernel=portable.tangent,  # never chosen
-    obstacle=lambda *_, **__: _ffi.Obstacle(
+    obstacle=lambda *_, **__: _core.Obstacle(
         "forward-mode differentiation has no kernel", "Use reverse mode (jax.grad, jax.vjp, jax.jacrev)"
     ),
 )
@@ -108,9 +108,9 @@ def name_for_remat(results: Arrays) -> Arrays:
     return {name: checkpoint_name(x, "flash_attention") for name, x in results.items()}
 
 
-def attend(arrays: Arrays, options: Options, implementation: _ffi.Implementation, with_lse: bool) -> Arrays:
+def attend(arrays: Arrays, options: Options, implementation: _core.Implementation, with_lse: bool) -> Arrays:
     """Differentiable `out`, and `lse` if asked: -inf for a row with no visible key."""
-    arrays = _ffi.vary_together(arrays)
+    arrays = _core.vary_together(arrays)
     params: dict[str, Any] = {"implementation": implementation, "options": options}
     rows = name_for_remat(forward(jax.lax.stop_gradient(arrays), **params))
     results = _with_derivative({**arrays, **rows}, **params)
@@ -143,7 +143,7 @@ def _transpose(
     cotangents: Sequence[Any],
     *operands: Any,
     names: tuple[str, ...],
-    implementation: _ffi.Implementation,
+    implementation: _core.Implementation,
     options: Options,
 ) -> list[jax.Array | None]:
     named = dict(zip(names, operands, strict=True))
@@ -163,7 +163,9 @@ def _transpose(
 ad.primitive_transposes[_tangent.primitive] = _transpose
 
 
-def gradients(arrays: Arrays, wanted: Types, options: Options, implementation: _ffi.Implementation) -> Arrays:
+def gradients(
+    arrays: Arrays, wanted: Types, options: Options, implementation: _core.Implementation
+) -> Arrays:
     """By array name: those of query, key and value, and of any other in `wanted`. Some are in float32."""
     summed_axes = None
     if "bias" in wanted:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import P, lax
 from jax.sharding import AbstractMesh
 
-from .._ffi import Obstacle, mesh_axes, warn_of_gather, watch_weights
+from .._core import Obstacle, mesh_axes, warn_of_gather, watch_weights
 
 _NAME = "MixtureOfExperts"
 _UNNAMED_SPLIT = Obstacle(

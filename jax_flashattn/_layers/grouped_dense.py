@@ -7,12 +7,12 @@ from typing import Any
 import jax
 from jax.typing import DTypeLike
 
-from .._arguments import as_floats
-from .._ffi import Implementation, check_implementation
-from .._precision import as_precision
-from . import sharding
-from .activations import Activation, check_activation
-from .matmul import group_operands
+from .._core import Implementation, check_implementation
+from .._core.arguments import as_floats
+from .._core.precision import as_precision
+from .._ops.grouped_gemm import sharding
+from .._ops.grouped_gemm.activations import Activation, check_activation
+from .._ops.grouped_gemm.api import group_operands
 
 
 def check_counts(**counts: object) -> None:

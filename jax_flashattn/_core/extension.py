@@ -27,11 +27,11 @@ def _load_extension() -> Any:
     return None
 
 
-extension = _load_extension()
-kernels: Collection[str] = extension.kernels if extension else ()
+module = _load_extension()
+kernels: Collection[str] = module.kernels if module else ()
 # What the kernels need of a driver (see csrc/module.cc), or None without kernels.
-cuda: Any = getattr(extension, "cuda", None)
+cuda: Any = getattr(module, "cuda", None)
 
-if extension:
-    for _target, _capsule in extension.handlers.items():
+if module:
+    for _target, _capsule in module.handlers.items():
         jax.ffi.register_ffi_target(_target, _capsule, platform="CUDA")

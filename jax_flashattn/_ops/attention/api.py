@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from .. import _ffi
-from .._arguments import as_number
+from ... import _core
+from ..._core.arguments import as_number
 from . import checks, dropout, primitives, sharding
 from .problem import Arrays, Options, accumulator_dtype
 
@@ -82,7 +82,7 @@ def dot_product_attention(
     Returns:
         The output, [..., T, H, Dv] in the inputs' dtype; with `return_residual`, (output, log-sum-exp).
     """
-    _ffi.check_implementation(implementation, IMPLEMENTATIONS)
+    _core.check_implementation(implementation, IMPLEMENTATIONS)
     query, key, value = checks.query_key_value(query, key, value)
     *batch, rows, heads, dim = query.shape
     columns = key.shape[-3]
@@ -201,7 +201,7 @@ def split_scale(scale: Any, dim: int) -> tuple[float, jax.Array | None]:
 def _attention(
     given: Arrays,
     options: Options,
-    implementation: _ffi.Implementation,
+    implementation: _core.Implementation,
     broadcast_dropout: bool,
     return_lse: bool,
 ) -> Any:

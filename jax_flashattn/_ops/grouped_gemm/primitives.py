@@ -17,8 +17,8 @@ import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.interpreters import ad
 
-from .._ffi import Operator, result_like, vary_together
-from . import kernels, portable
+from ..._core import Operator, result_like, vary_together
+from . import cuda, portable
 from .activations import ACTIVATIONS, Activation
 from .groups import Groups, accumulator_dtype
 
@@ -61,8 +61,8 @@ PRODUCT = Operator(
     },
     result_types=_product_types,
     portable=portable.product,
-    kernel=kernels.product,
-    obstacle=kernels.obstacle,
+    kernel=cuda.product,
+    obstacle=cuda.obstacle,
     broadcastable={"rhs"},
     has_weights=True,
 )
@@ -73,8 +73,8 @@ OUTER_PRODUCT = Operator(
     whole_axes={"lhs": ["row", "column"], "rhs": ["row", "column"], **_GROUP_AXES},
     result_types=_outer_product_types,
     portable=portable.outer_product,
-    kernel=kernels.outer_product,
-    obstacle=kernels.obstacle,
+    kernel=cuda.outer_product,
+    obstacle=cuda.obstacle,
     has_weights=True,
 )
 

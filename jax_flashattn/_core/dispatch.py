@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from . import build
+from . import extension
 
 Implementation = Literal["cutlass", "xla"] | None
 
@@ -59,7 +59,7 @@ def families(device: jax.Device | None) -> tuple[str, ...]:
 
 
 def best_family(operation: str, variant: str, device: jax.Device | None) -> str | None:
-    built = (family for family in families(device) if f"{operation}/{family}/{variant}" in build.kernels)
+    built = (family for family in families(device) if f"{operation}/{family}/{variant}" in extension.kernels)
     return next(built, None)
 
 
@@ -75,14 +75,14 @@ def cuda_release(version: int) -> str:
 def _has_machine_code(device: jax.Device) -> bool:
     """Machine code also runs on later GPUs of the same major version."""
     capability = _capability(device)
-    return any(arch // 10 == capability // 10 and arch <= capability for arch in build.cuda.machine_code)
+    return any(arch // 10 == capability // 10 and arch <= capability for arch in extension.cuda.machine_code)
 
 
 def _driver_obstacle(device: jax.Device) -> Obstacle | None:
     """A driver runs machine code from any CUDA of its major version, but no PTX from a later CUDA."""
-    if build.cuda is None or not (driver := build.cuda.driver_version()):
+    if extension.cuda is None or not (driver := extension.cuda.driver_version()):
         return None
-    built = build.cuda.version
+    built = extension.cuda.version
     mismatch = (
         f"the kernels were built with CUDA {cuda_release(built)}, "
         f"and the driver supports only CUDA {cuda_release(driver)}"
@@ -137,10 +137,10 @@ def missing_kernel(operation: str, variant: str) -> Obstacle | None:
             if device is not None and _capability(device) // 10 == 10 and operation.startswith("attention"):
                 suggest_cudnn_once(_describe(device))
             continue
-        if build.extension is None:
-            return Obstacle(build.NOT_BUILT, build.HOW_TO_BUILD)
+        if extension.module is None:
+            return Obstacle(extension.NOT_BUILT, extension.HOW_TO_BUILD)
         rebuild = f"In the source folder, run {_rebuild_command()}"
-        if not build.kernels:
+        if not extension.kernels:
             return Obstacle("the package was built without kernels", rebuild)
         if device is not None and best_family(operation, variant, None):
             return Obstacle(f"{_describe(device)}, and the kernels were built for Hopper only", rebuild)

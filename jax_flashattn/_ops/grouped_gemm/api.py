@@ -8,9 +8,9 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from .._arguments import FLOAT_NAMES, FLOATS, as_array, as_counts, as_floats, shaped
-from .._ffi import Implementation, check_implementation
-from .._precision import as_precision
+from ..._core import Implementation, check_implementation
+from ..._core.arguments import FLOAT_NAMES, FLOATS, as_array, as_counts, as_floats, shaped
+from ..._core.precision import as_precision
 from . import sharding
 from .activations import Activation, check_activation
 from .groups import accumulator_dtype

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.interpreters import ad
 
-from .. import _ffi
-from . import kernels, portable
+from ... import _core
+from . import cuda, portable
 
 Types = Mapping[str, ShapedArray]
 
@@ -22,13 +22,13 @@ Types = Mapping[str, ShapedArray]
 def _forward_types(arrays: Types, **_: Any) -> Types:
     v = arrays["v"]
     return {
-        "out": _ffi.result_like(v, 0),
-        "final_state": _ffi.result_like(v, 2, (arrays["q"].shape[-1], v.shape[-1]), jnp.float32),
+        "out": _core.result_like(v, 0),
+        "final_state": _core.result_like(v, 2, (arrays["q"].shape[-1], v.shape[-1]), jnp.float32),
     }
 
 
 def _backward_types(arrays: Types, **_: Any) -> Types:
-    return {f"d_{name}": _ffi.result_like(x, 0) for name, x in portable.inputs_of(arrays).items()}
+    return {f"d_{name}": _core.result_like(x, 0) for name, x in portable.inputs_of(arrays).items()}
 
 
 _WHOLE_AXES = {
@@ -37,7 +37,7 @@ _WHOLE_AXES = {
     "beta": ("sequence",),
 }
 _operator = functools.partial(
-    _ffi.Operator,
+    _core.Operator,
     function="chunk_kda",
     whole_axes=_WHOLE_AXES | {f"tangent_{name}": _WHOLE_AXES[name] for name in portable.INPUTS},
 )
@@ -46,22 +46,22 @@ forward = _operator(
     "jfa_kda_forward",
     result_types=_forward_types,
     portable=portable.forward,
-    kernel=kernels.forward,
-    obstacle=functools.partial(kernels.obstacle, "forward"),
+    kernel=cuda.forward,
+    obstacle=functools.partial(cuda.obstacle, "forward"),
 )
 _backward = _operator(
     "jfa_kda_backward",
     result_types=_backward_types,
     portable=portable.backward,
-    kernel=kernels.backward,
-    obstacle=functools.partial(kernels.obstacle, "backward"),
+    kernel=cuda.backward,
+    obstacle=functools.partial(cuda.obstacle, "backward"),
 )
 _tangent = _operator(
     "jfa_kda_tangent",
     result_types=_forward_types,
     portable=portable.tangent,
     kernel=portable.tangent,  # never chosen
-    obstacle=lambda *_, **__: _ffi.Obstacle(
+    obstacle=lambda *_, **__: _core.Obstacle(
         "forward-mode differentiation has no kernel", "Use reverse mode (jax.grad, jax.vjp, jax.jacrev)"
     ),
 )
@@ -72,7 +72,7 @@ def _identity(arrays: Any, **_: Any) -> Any:
 
 
 # Only a primitive learns the platform, at lowering, and so can warn on a GPU alone.
-warn_on_cuda = _ffi.Operator(
+warn_on_cuda = _core.Operator(
     "jfa_kda_fallback_warning",
     function="chunk_kda",
     whole_axes={"segment_ids": ("T",)},

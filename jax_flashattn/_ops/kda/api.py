@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from .._arguments import FLOATS, as_array, as_floats, as_ids, as_number, shaped
-from .._ffi import Implementation, check_implementation, dispatch, vary_together
-from . import kernels, portable, primitives
+from ..._core import Implementation, check_implementation, dispatch, vary_together
+from ..._core.arguments import FLOATS, as_array, as_floats, as_ids, as_number, shaped
+from . import cuda, portable, primitives
 
 
 def chunk_kda(
@@ -79,7 +79,7 @@ def chunk_kda(
     factor = factor.astype(jnp.float64 if q.dtype == jnp.float64 else jnp.float32)
     restarts = segment_restarts(segment_ids, batch, length)
 
-    obstacle = kernels.type_obstacle({"q": q, "v": v})
+    obstacle = cuda.type_obstacle({"q": q, "v": v})
     if obstacle and implementation == "cutlass":
         raise dispatch.refusal("chunk_kda", obstacle)
     if obstacle:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from .. import _ffi
+from ... import _core
 from . import portable
 from .portable import Arrays
 
@@ -22,22 +22,22 @@ _MEMORY_ORDER = {
     **{prefix + name: "htd->thd" for name in ("q", "k", "v", "g", "out") for prefix in ("", "d_")},
     **dict.fromkeys(("beta", "d_beta"), "ht->th"),
 }
-_FORWARD = _ffi.Handler("jfa_kda_forward", _MEMORY_ORDER)
-_BACKWARD = _ffi.Handler("jfa_kda_backward", _MEMORY_ORDER)
+_FORWARD = _core.Handler("jfa_kda_forward", _MEMORY_ORDER)
+_BACKWARD = _core.Handler("jfa_kda_backward", _MEMORY_ORDER)
 
 
-def type_obstacle(arrays: Mapping[str, Any]) -> _ffi.Obstacle | None:
+def type_obstacle(arrays: Mapping[str, Any]) -> _core.Obstacle | None:
     """Why no build could serve this `q` and `v`."""
-    if found := _ffi.dtype_obstacle(arrays["q"].dtype):
+    if found := _core.dtype_obstacle(arrays["q"].dtype):
         return found
     if (dim := _head_dim(arrays)) > HEAD_DIMS[-1]:
-        return _ffi.Obstacle(f"the head dimension is {dim}", f"The kernels take at most {HEAD_DIMS[-1]}")
+        return _core.Obstacle(f"the head dimension is {dim}", f"The kernels take at most {HEAD_DIMS[-1]}")
     return None
 
 
-def obstacle(direction: str, arrays: Mapping[str, Any], **_: Any) -> _ffi.Obstacle | None:
+def obstacle(direction: str, arrays: Mapping[str, Any], **_: Any) -> _core.Obstacle | None:
     """Every reason why the "forward" or "backward" kernels cannot serve a call."""
-    return type_obstacle(arrays) or _ffi.missing_kernel(
+    return type_obstacle(arrays) or _core.missing_kernel(
         f"kda_{direction}", f"{arrays['q'].dtype.name}/d{_kernel_dim(arrays)}"
     )
 

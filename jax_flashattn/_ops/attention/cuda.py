@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
 
-from .. import _ffi
+from ... import _core
 from . import portable
 from .problem import Arrays, Options, bias_gradient_shape
 
@@ -20,26 +20,28 @@ _MEMORY_ORDER = {
     **dict.fromkeys(("query", "out", "d_query", "d_out"), "hgtd->thgd"),
     **dict.fromkeys(("key", "value", "d_key", "d_value"), "hsd->shd"),
 }
-_FORWARD = _ffi.Handler("jfa_attention_forward", _MEMORY_ORDER)
-_BACKWARD = _ffi.Handler("jfa_attention_backward", _MEMORY_ORDER)
+_FORWARD = _core.Handler("jfa_attention_forward", _MEMORY_ORDER)
+_BACKWARD = _core.Handler("jfa_attention_backward", _MEMORY_ORDER)
 
 
-def obstacle(direction: str, arrays: Mapping[str, ShapedArray], **_: Any) -> _ffi.Obstacle | None:
+def obstacle(direction: str, arrays: Mapping[str, ShapedArray], **_: Any) -> _core.Obstacle | None:
     """Every reason why the "forward" or "backward" kernel cannot serve a call."""
     query, value = arrays["query"], arrays["value"]
-    if found := _ffi.dtype_obstacle(query.dtype):
+    if found := _core.dtype_obstacle(query.dtype):
         return found
     if any(jax.export.is_symbolic_dim(size) for size in (*query.shape[-3:], *value.shape[-2:])):
-        return _ffi.Obstacle("a length or a head dimension is symbolic", "Keep only batch axes symbolic")
+        return _core.Obstacle("a length or a head dimension is symbolic", "Keep only batch axes symbolic")
     head_dim = max(query.shape[-1], value.shape[-1])
     if head_dim > HEAD_DIMS[-1]:
-        return _ffi.Obstacle(f"the head dimension is {head_dim}", f"The kernels take at most {HEAD_DIMS[-1]}")
+        return _core.Obstacle(
+            f"the head dimension is {head_dim}", f"The kernels take at most {HEAD_DIMS[-1]}"
+        )
     if {"bias", "mask"} & arrays.keys() and query.ndim - 4 > MAX_BROADCAST_BATCH_AXES:
-        return _ffi.Obstacle(
+        return _core.Obstacle(
             f"a bias or mask comes with {query.ndim - 4} batch axes",
             f"Merge some: the kernels take at most {MAX_BROADCAST_BATCH_AXES}",
         )
-    return _ffi.missing_kernel(f"attention_{direction}", f"{query.dtype.name}/d{_kernel_dim(arrays)}")
+    return _core.missing_kernel(f"attention_{direction}", f"{query.dtype.name}/d{_kernel_dim(arrays)}")
 
 
 def forward(arrays: Arrays, *, options: Options) -> Arrays:
@@ -100,7 +102,7 @@ def _operands(arrays: Arrays) -> Arrays:
 def _scratch(operands: Arrays, backward: bool) -> jax.ShapeDtypeStruct:
     *leading, group, rows, _ = operands["query"].shape
     columns = operands["key"].shape[-2]
-    words = _ffi.build.extension.attention_scratch_words(
+    words = _core.extension.module.attention_scratch_words(
         backward, group, rows, columns, _kernel_dim(operands)
     )
     return jax.ShapeDtypeStruct((*leading, words), jnp.int32)

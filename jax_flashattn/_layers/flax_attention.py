@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from .api import AttentionImplementation, dot_product_attention
-from .ring import ring_attention
+from .._ops.attention.api import AttentionImplementation, dot_product_attention
+from .._ops.attention.ring import ring_attention
 
 # Flax's modules pass these whether or not their user set them.
 _FLAX_KEYWORDS = (

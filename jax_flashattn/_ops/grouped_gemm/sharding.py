@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import P, lax
 from jax.sharding import AbstractMesh
 
-from .._ffi import Implementation, Obstacle, mesh_axes, vary_together, warn_of_gather
+from ..._core import Implementation, Obstacle, mesh_axes, vary_together, warn_of_gather
 from .activations import ACTIVATIONS, Activation
 from .groups import Groups, accumulator_dtype
 from .primitives import PRODUCT

@@ -5,9 +5,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from .flax import FixedAttention, boolean_mask, flax_attention, merge_options
+from .flax_attention import FixedAttention, boolean_mask, flax_attention, merge_options
 
 # (queries or keys [..., T, heads, dim], their positions [T]) -> the same shape
 QKTransform = Callable[[jax.Array, jax.Array], jax.Array]
@@ -63,29 +62,8 @@ def transform_query_key(
     return query, key
 
 
-def append_to_cache(name: str, cache: jax.Array, new: jax.Array, index: jax.Array) -> jax.Array:
-    """Writes new [..., T, heads, dim] at `index`. A full cache takes NaN, so that the loss shows."""
-    if (
-        new.shape[:-3] + new.shape[-2:] != cache.shape[:-3] + cache.shape[-2:]
-        or new.shape[-3] > cache.shape[-3]
-    ):
-        raise ValueError(
-            f"the new {name} has shape {new.shape}; expected the cache's, {cache.shape}, or a shorter length"
-        )
-    new = jnp.where(index + new.shape[-3] > cache.shape[-3], jnp.nan, new.astype(cache.dtype))
-    return lax.dynamic_update_slice_in_dim(cache, new, index, cache.ndim - 3)
-
-
 def check_ring_positions(
     options: dict[str, Any], transform: QKTransform | None, positions: jax.Array | None
 ) -> None:
     if options.get("axis_name") is not None and transform is not None and positions is None:
         raise ValueError("input_positions is None; expected this shard's positions, since axis_name is given")
-
-
-def decode_options(index: jax.Array, tokens: int, options: dict[str, Any]) -> dict[str, Any]:
-    """`options`, for `tokens` new ones at `index` that see the cache's filled part, by default causally."""
-    for name in ("query_offset", "key_value_seq_lengths"):
-        if options.get(name) is not None:
-            raise ValueError(f"{name} is given; expected None, since decoding takes it from the cache index")
-    return {"is_causal": True, **options, "query_offset": index, "key_value_seq_lengths": index + tokens}

@@ -1,1 +1,0 @@
-"""Kimi Delta Attention. `api` checks a call, `primitives` differentiates, `kernels` or `portable` runs."""

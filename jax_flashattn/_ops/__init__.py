@@ -1,0 +1,1 @@
+"""The operators, one package each: `api`, `operands`, `primitives`, `cuda` and `portable`."""
