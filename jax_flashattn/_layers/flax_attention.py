@@ -58,16 +58,38 @@ def flax_attention(
 ) -> jax.Array:
     """An `attention_fn` for `flax.nnx.MultiHeadAttention` and `flax.linen.MultiHeadDotProductAttention`.
 
-    It takes the arguments of Flax's own `dot_product_attention`, and any other option of
-    `jax_flashattn.dot_product_attention`. With `axis_name`, it calls `ring_attention` instead, and takes that
-    function's options. Bind options with `make_flax_attention`: Flax's keywords override those of a
-    `functools.partial`, so that under NNX a partial with `is_causal=True` is not causal.
-
-    The mask may have any dtype, and is visible where it is not 0. The softmax is always in float32 or wider.
-    The attention weights never exist, so sowing them (`module`) and the einsum hooks raise.
+    It takes the arguments of Flax's own `dot_product_attention`. Bind options with `make_flax_attention`:
+    Flax's keywords override those of a `functools.partial`, so that under NNX a partial with `is_causal=True`
+    is not causal.
 
     One query with a float mask over several keys, and no `query_offset`, is a step of Flax's decoding. Flax
     does not say at which position, so `is_causal` is left to that mask, and a window or ALiBi raises.
+
+    Args:
+        query: [..., T, H, D].
+        key: [..., S, Hkv, D].
+        value: [..., S, Hkv, Dv].
+        bias: Added to the logits. Broadcasts to [..., H, T, S].
+        mask: Of any dtype, and visible where it is not 0. Broadcasts as `bias` does.
+        broadcast_dropout: Share one dropout pattern over batch and heads.
+        dropout_rng: A JAX key, needed for dropout.
+        dropout_rate: The share of probabilities to drop.
+        deterministic: Turns dropout off.
+        dtype: The dtype of the computation; by default that of the inputs together.
+        precision: Of the portable path's products. Of a pair, the higher serves both operands.
+        module: Must be None: the attention weights never exist, so they cannot be sown.
+        is_causal: As for `dot_product_attention`.
+        promote_dtype: Casts (query, key, value), as in NNX.
+        force_fp32_for_softmax: Has no effect: the softmax is always in float32 or wider.
+        einsum_dot_general: Must be None, since both products are fused.
+        qk_attn_weights_einsum: Must be None too.
+        attn_weights_value_einsum: Must be None too.
+        implementation: As for `dot_product_attention`.
+        axis_name: If given, `ring_attention` is called over this mesh axis instead.
+        **options: Any other option of `dot_product_attention`, or of `ring_attention` with `axis_name`.
+
+    Returns:
+        The output, [..., T, H, Dv].
     """
     if module is not None:
         raise ValueError(

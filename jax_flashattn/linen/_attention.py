@@ -49,12 +49,20 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         input_positions: jax.Array | None = None,
         **options: Any,
     ) -> jax.Array:
-        """Attends from `inputs_q` [..., T, features]. Arguments not listed are those of Flax's module.
+        """Attends from `inputs_q` to `inputs_k` and `inputs_v`, and gives [..., T, out_features].
 
         With `decode`, the T tokens are appended to the cache and attend to its filled part: causally, unless
         `is_causal` is False. Unlike in Flax, T may be above 1.
 
         Args:
+            inputs_q: [..., T, features].
+            inputs_k: [..., S, features]; by default `inputs_q`.
+            inputs_v: [..., S, features]; by default `inputs_k`.
+            inputs_kv: Flax's older way to pass one array as both.
+            mask: Visible where it is not 0. Broadcasts to [..., heads, T, S].
+            deterministic: Turns dropout off; by default as the module says.
+            dropout_rng: The key for dropout; by default one from the "dropout" stream.
+            sow_weights: Must be False, since the attention weights never exist.
             is_causal: As for `dot_product_attention`.
             local_window_size: Likewise.
             segment_ids: Likewise.

@@ -16,8 +16,20 @@ from .._ops.grouped_gemm import Activation
 class GroupedDense(linen.Module):
     """One dense layer for each group of consecutive rows, with the bias and the activation fused.
 
-    It has the parameters and the options of `jax_flashattn.nnx.GroupedDense`. As in `linen.Dense`,
-    `features` is the width of the output, and the input's width is read from the first call.
+    It has the parameters of `jax_flashattn.nnx.GroupedDense`. Unlike that, it always holds every group in
+    `group_sizes`. As in `linen.Dense`, the input's width, K, is read from the first call.
+
+    Attributes:
+        num_groups: G.
+        features: N, the width of the output.
+        use_bias: Whether each group has a bias.
+        activation: None, "relu", "gelu", "silu" or "swiglu".
+        dtype: The dtype of the computation; by default that of the input and the parameters together.
+            The kernels need bfloat16 or float16.
+        param_dtype: The dtype of the parameters.
+        kernel_init: Called for each group with a matrix's shape, as `linen.Dense` calls it.
+        bias_init: Called for each group with the shape of its bias.
+        implementation: As in `grouped_matmul`.
     """
 
     num_groups: int
@@ -32,7 +44,12 @@ class GroupedDense(linen.Module):
 
     @linen.compact
     def __call__(self, x: jax.Array, group_sizes: jax.Array) -> jax.Array:
-        """From `x`, [M, K] sorted by group, and `group_sizes`, int[G], to [M, features]."""
+        """Applies each group's layer to its rows, and gives [M, N].
+
+        Args:
+            x: [M, K], sorted by group.
+            group_sizes: int[G], as in `grouped_matmul`.
+        """
         grouped_dense.check_counts(num_groups=self.num_groups, features=self.features)
         outputs = grouped_dense.output_axes(self.features, self.activation)
 

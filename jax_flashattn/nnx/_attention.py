@@ -64,15 +64,24 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         qk_transform: shared.QKTransform | None = None,
         **options: Any,
     ) -> jax.Array:
-        """Attends from `inputs_q` [..., T, features]. Arguments not listed are those of Flax's module.
+        """Attends from `inputs_q` to `inputs_k` and `inputs_v`, and gives [..., T, out_features].
 
         Args:
+            inputs_q: [..., T, features].
+            inputs_k: [..., S, features]; by default `inputs_q`.
+            inputs_v: [..., S, features]; by default `inputs_k`.
+            mask: Visible where it is not 0. Broadcasts to [..., heads, T, S].
+            deterministic: Turns dropout off; by default as the module says.
+            rngs: Draws the key for dropout; by default the module's.
+            sow_weights: Must be False, since the attention weights never exist.
             decode: Append the T tokens to the cache, and attend to its filled part: causally, unless
                 `is_causal` is False. Unlike in Flax, T may be above 1, and leaving `decode` unset both here
                 and in the constructor means False.
             is_causal: As for `dot_product_attention`.
             local_window_size: Likewise.
             segment_ids: Likewise.
+            out_sharding: The sharding of the output, on an Explicit mesh.
+            qkv_sharding: That of the projected queries, keys and values.
             qk_transform: Called as `qk_transform(x, positions)` on the queries and on the keys,
                 [..., T, heads, dim], before the cache: the place for rotary positions.
             input_positions: The positions for `qk_transform`. By default int32[T], from the cache index or 0.
@@ -120,7 +129,12 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         return self.out(out, out_sharding=out_sharding)
 
     def init_cache(self, input_shape: Sequence[int], dtype: DTypeLike | None = None) -> None:
-        """Makes an empty cache for inputs [..., max_length, features], by default in the module's dtype."""
+        """Makes an empty key-value cache for decoding.
+
+        Args:
+            input_shape: [..., max_length, features].
+            dtype: The cache's; by default the module's, or else float32.
+        """
         if dtype is None:
             dtype = jnp.float32 if self.dtype is None else self.dtype
         super().init_cache(input_shape, dtype)

@@ -94,9 +94,13 @@ class GroupedDense(nnx.Module):
     def __call__(
         self, x: jax.Array, group_sizes: jax.Array, *, group_offset: jax.Array | int | None = None
     ) -> jax.Array:
-        """From `x`, [M, K] sorted by group, and `group_sizes`, int[G], to [M, N].
+        """Applies each group's layer to its rows, and gives [M, N].
 
-        With `group_offset`, the layer holds only some of the groups in `group_sizes`, as in `grouped_matmul`.
+        Args:
+            x: [M, K], sorted by group.
+            group_sizes: int[G], as in `grouped_matmul`.
+            group_offset: If given, the layer holds only the G groups that start at this index of a longer
+                `group_sizes`.
         """
         bias = None if self.bias is None else self.bias[...]
         x, kernel, bias = promote_dtype((x, self.kernel[...], bias), dtype=self.dtype)
@@ -182,11 +186,18 @@ class MixtureOfExperts(nnx.Module):
     def __call__(
         self, x: jax.Array, *, token_sharding: jax.P | None = None, expert_axis: str | None = None
     ) -> tuple[jax.Array, jax.Array]:
-        """From [..., features] to the same shape, and the float32 load-balancing loss, 1 for even routing.
+        """Routes each token to its experts, and mixes their outputs.
 
-        On a mesh, `token_sharding` says how the leading axes of `x` are split, and `expert_axis` which mesh
-        axis splits the experts. Under an Explicit mesh, both default to the shardings at hand, and
-        another axis may split the hidden width.
+        Under an Explicit mesh, the two options default to the shardings at hand, and another axis may split
+        the hidden width.
+
+        Args:
+            x: [..., features].
+            token_sharding: On a mesh, how the leading axes of `x` are split.
+            expert_axis: The mesh axis that splits the experts.
+
+        Returns:
+            The output, in the shape of `x`, and the float32 load-balancing loss, which is 1 for even routing.
         """
         if x.shape[-1:] != (self.features,):
             raise ValueError(f"x has shape {x.shape}; expected [..., {self.features}]")

@@ -109,9 +109,10 @@ class KimiDeltaAttention(nnx.Module):
     def __call__(
         self, x: jax.Array, *, segment_ids: ArrayLike | None = None, decode: bool = False
     ) -> jax.Array:
-        """[B, T, in_features] -> the same shape.
+        """Mixes each token with those before it. The output has the shape of `x`.
 
         Args:
+            x: [B, T, in_features].
             segment_ids: int[B, T] or int[T]. The state and the convolution restart wherever the id changes.
             decode: Continue the tokens of the earlier calls since `init_cache`, and update the cache. With
                 T = 1 this is one step of the recurrence.
@@ -161,7 +162,11 @@ class KimiDeltaAttention(nnx.Module):
         return self.out(out.astype(dtype).reshape(batch, length, self.num_heads * self.head_dim))
 
     def init_cache(self, input_shape: Sequence[int]) -> None:
-        """Makes an empty cache for inputs [B, T, in_features]. Its size does not depend on T."""
+        """Makes an empty cache for decoding.
+
+        Args:
+            input_shape: [B, T, in_features]. The cache's size does not depend on T.
+        """
         if len(input_shape) != 3 or input_shape[2] != self.in_features:
             raise ValueError(f"input_shape is {input_shape}; expected [B, T, {self.in_features}]")
         batch, heads, dim = input_shape[0], self.num_heads, self.head_dim

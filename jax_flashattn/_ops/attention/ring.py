@@ -246,10 +246,21 @@ def to_zigzag(x: AnyArray, num_shards: int, axis: int = 1) -> AnyArray:
     """Reorders a whole sequence so that shard i of n holds chunks i and 2n - 1 - i of 2n equal ones.
 
     Apply it to tokens, positions and segment ids before sharding them. A NumPy array stays on the host.
+
+    Args:
+        x: The whole sequence. Its length must be a multiple of 2n.
+        num_shards: n, the size of the mesh axis that will shard it.
+        axis: The sequence axis of `x`.
     """
     return x.take(_zigzag_order(x.shape, num_shards, axis), axis)
 
 
 def from_zigzag(x: AnyArray, num_shards: int, axis: int = 1) -> AnyArray:
-    """Undoes `to_zigzag`."""
+    """Undoes `to_zigzag`.
+
+    Args:
+        x: The whole sequence, in zigzag order.
+        num_shards: As given to `to_zigzag`.
+        axis: The sequence axis of `x`.
+    """
     return x.take(np.argsort(_zigzag_order(x.shape, num_shards, axis)), axis)
