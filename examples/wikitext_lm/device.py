@@ -1,6 +1,5 @@
 """What the flags and the device at hand mean for computation, and which code was in fact compiled."""
 
-import argparse
 import contextlib
 import re
 from pathlib import Path
@@ -9,14 +8,15 @@ from typing import Any
 import jax
 
 from .errors import as_user_error
+from .options import ComputeOptions
 
 _KERNEL_CALL = re.compile(r"custom_call @(jfa_\w+|__cudnn\S+?)\(")
 
 
-def choose_dtype(args: argparse.Namespace) -> str:
+def choose_dtype(options: ComputeOptions) -> str:
     device = jax.devices()[0]
-    if args.dtype:
-        return args.dtype
+    if options.dtype:
+        return options.dtype
     if device.platform == "cpu":
         return "float32"
     # NVIDIA GPUs before Ampere have no bfloat16.
@@ -27,20 +27,20 @@ def choose_dtype(args: argparse.Namespace) -> str:
     )
 
 
-def model_options(args: argparse.Namespace) -> dict[str, Any]:
+def model_options(options: ComputeOptions) -> dict[str, Any]:
     """`LanguageModel`'s arguments for how to compute."""
-    shared = None if args.implementation == "cudnn" else args.implementation
+    shared = None if options.implementation == "cudnn" else options.implementation
     implementation = {
-        "attention": args.attention_implementation or args.implementation,
-        "grouped_matmul": args.expert_implementation or shared,
-        "kda": args.kda_implementation or shared,
+        "attention": options.attention_implementation or options.implementation,
+        "grouped_matmul": options.expert_implementation or shared,
+        "kda": options.kda_implementation or shared,
     }
-    return {"dtype": choose_dtype(args), "implementation": implementation}
+    return {"dtype": choose_dtype(options), "implementation": implementation}
 
 
-def matmul_precision(args: argparse.Namespace) -> contextlib.AbstractContextManager:
+def matmul_precision(options: ComputeOptions) -> contextlib.AbstractContextManager:
     """Makes float32 mean float32: by default, accelerators round its products' inputs to fewer bits."""
-    return jax.default_matmul_precision("highest" if choose_dtype(args) == "float32" else None)
+    return jax.default_matmul_precision("highest" if choose_dtype(options) == "float32" else None)
 
 
 def use_compilation_cache(default_folder: Path) -> None:

@@ -1,9 +1,9 @@
 """Scores a saved model on a split. The last line printed is JSON."""
 
-import argparse
 import json
 import math
 from collections.abc import Sequence
+from pathlib import Path
 
 import jax
 
@@ -11,6 +11,7 @@ from jax_flashattn.models import LanguageModel, ModelConfig, generate, load_mode
 
 from . import device, flags
 from .errors import UserError, as_user_error, exit_on_user_error
+from .options import EvaluationOptions, GenerationOptions, default_output_dir, evaluation_parser
 from .scoring import Scorer, perplexity
 from .token_cache import load_split
 from .tokenizer import Tokenizer
@@ -18,46 +19,47 @@ from .tokenizer import Tokenizer
 
 def main(config_class: type[ModelConfig], argv: Sequence[str] | None = None) -> None:
     with exit_on_user_error():
-        args = flags.evaluation_parser(config_class).parse_args(argv)
-        with device.matmul_precision(args):
-            print(json.dumps(evaluate(config_class, args)))
+        parsed = evaluation_parser(config_class).parse_args(argv)
+        given = flags.config_fields(config_class, parsed)
+        options = flags.to_options(EvaluationOptions, parsed, config_fields=given)
+        with device.matmul_precision(options):
+            print(json.dumps(evaluate(config_class, options)))
 
 
-def evaluate(config_class: type[ModelConfig], args: argparse.Namespace) -> dict[str, object]:
-    source = args.model or flags.default_output_dir(config_class, args.demo)
-    if args.demo and not args.model and not source.exists():
+def evaluate(config_class: type[ModelConfig], options: EvaluationOptions) -> dict[str, object]:
+    source = options.model or default_output_dir(config_class, options.demo)
+    if options.demo and not options.model and not Path(source).exists():
         from . import train
 
         print(f"There is no demo model in {source} yet, so one is trained first.")
         train.main(config_class, ["--demo"])
 
-    overrides = flags.config_flags(config_class, args)
     with as_user_error(ValueError):
-        model = load_model(source, **device.model_options(args), **overrides)
+        model = load_model(source, **device.model_options(options), **options.config_fields)
     config = model.config
     if type(config) is not config_class:
         raise UserError(
             f"{source} is a {config.model_type} model; use eval_{config.model_type}_wikitext103.py."
         )
-    tokenizer = Tokenizer.load(args.tokenizer or source)
+    tokenizer = Tokenizer.load(options.tokenizer or source)
     tokenizer.check_fits(config.vocab_size)
 
-    seq_len = args.seq_len or config.max_position_embeddings
-    stride = args.stride or seq_len
+    seq_len = options.seq_len or config.max_position_embeddings
+    stride = options.stride or seq_len
     if stride > seq_len:
         raise UserError(
             f"--stride is {stride}; expected at most --seq_len, {seq_len}, or text would be skipped."
         )
-    split = "validation" if args.split == "valid" else args.split
-    tokens = load_split(split, args, tokenizer)
-    scorer = Scorer(model, min(args.batch_size, args.max_windows or args.batch_size), seq_len)
+    split = "validation" if options.split == "valid" else options.split
+    tokens = load_split(split, options, tokenizer)
+    scorer = Scorer(model, min(options.batch_size, options.max_windows or options.batch_size), seq_len)
     path = device.describe_path(scorer.lowered)
     print(f"data: {tokens.name}, {len(tokens.ids):,} tokens")
-    print(f"path: {path}, {device.choose_dtype(args)} on {jax.devices()[0].device_kind}", flush=True)
+    print(f"path: {path}, {device.choose_dtype(options)} on {jax.devices()[0].device_kind}", flush=True)
 
-    if args.generate:
-        print(_continue_prompt(model, tokenizer, args), flush=True)
-    score = scorer(model.weights(), tokens, stride=stride, max_windows=args.max_windows)
+    if options.generate:
+        print(_continue_prompt(model, tokenizer, options), flush=True)
+    score = scorer(model.weights(), tokens, stride=stride, max_windows=options.max_windows)
     if not math.isfinite(score.loss):
         raise UserError(f"the loss of {source} is {score.loss}; try --fp32 or --implementation xla.")
     return {
@@ -71,17 +73,17 @@ def evaluate(config_class: type[ModelConfig], args: argparse.Namespace) -> dict[
         "split": split,
         "data": tokens.name,
         "model": str(source),
-        "overrides": overrides,
-        "dtype": device.choose_dtype(args),
+        "overrides": options.config_fields,
+        "dtype": device.choose_dtype(options),
         "path": path,
     }
 
 
-def _continue_prompt(model: LanguageModel, tokenizer: Tokenizer, args: argparse.Namespace) -> str:
-    [prompt] = tokenizer.encode([args.prompt])
-    key = jax.random.key(args.seed)
+def _continue_prompt(model: LanguageModel, tokenizer: Tokenizer, options: GenerationOptions) -> str:
+    [prompt] = tokenizer.encode([options.prompt])
+    key = jax.random.key(options.seed)
     with as_user_error(ValueError):
-        new = generate(model, prompt[None], args.max_new_tokens, temperature=args.temperature, key=key)
+        new = generate(model, prompt[None], options.max_new_tokens, temperature=options.temperature, key=key)
     if new.min() < 0:
         raise UserError(
             "the logits that continue --prompt are not finite; try --fp32 or --implementation xla."

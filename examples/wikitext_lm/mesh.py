@@ -1,6 +1,5 @@
 """Which processes and devices train, and where each array lies."""
 
-import argparse
 import contextlib
 import io
 import math
@@ -13,22 +12,21 @@ import numpy as np
 from jax import P
 from jax.experimental import multihost_utils
 
-from jax_flashattn.models import MESH_AXES, TOKEN_SPEC, weight_spec
+from jax_flashattn.models import MESH_AXES, TOKEN_SPEC, ModelConfig, weight_spec
 
 from . import device
 from .batches import Batch
 from .errors import UserError, as_user_error
+from .options import ProcessOptions, TrainingOptions
 
-PROCESS_FLAGS = ("distributed", "coordinator_address", "num_processes", "process_id")
 
-
-def join_processes(args: argparse.Namespace) -> None:
+def join_processes(options: ProcessOptions) -> None:
     """Call it before anything asks JAX for a device. What is not given, JAX takes from the cluster."""
-    given = {name: getattr(args, name) for name in PROCESS_FLAGS[1:]}
-    if args.distributed or any(value is not None for value in given.values()):
+    given = (options.coordinator_address, options.num_processes, options.process_id)
+    if options.distributed or any(value is not None for value in given):
         with as_user_error(ValueError):
             # Under Slurm or MPI, JAX gives a process one GPU unless it gets a list. An empty one hides none.
-            jax.distributed.initialize(**given, local_device_ids=[] if _owns_visible_gpus() else None)
+            jax.distributed.initialize(*given, local_device_ids=[] if _owns_visible_gpus() else None)
 
 
 def _owns_visible_gpus() -> bool:
@@ -57,29 +55,29 @@ def wait_for_all(name: str) -> None:
         multihost_utils.sync_global_devices(name)
 
 
-def choose_mesh(args: argparse.Namespace) -> jax.sharding.Mesh | None:
+def choose_mesh(options: TrainingOptions, config: ModelConfig) -> jax.sharding.Mesh | None:
     """None for a single device."""
-    devices, experts, sequence = jax.devices(), args.expert_parallel, args.sequence_parallel
-    for name, size, flag in (
-        ("seq_len", args.seq_len, "sequence_parallel"),
-        ("num_experts", getattr(args, "num_experts", 1), "expert_parallel"),
+    devices, experts, sequence = jax.devices(), options.expert_parallel, options.sequence_parallel
+    for name, size, flag, shards in (
+        ("seq_len", options.seq_len, "sequence_parallel", sequence),
+        ("num_experts", getattr(config, "num_experts", 1), "expert_parallel", experts),
     ):
-        if size % getattr(args, flag):
-            raise UserError(f"--{flag} is {getattr(args, flag)}; expected a divisor of {name}, {size}.")
+        if size % shards:
+            raise UserError(f"--{flag} is {shards}; expected a divisor of {name}, {size}.")
     # By default, as many devices as can have equal shares of a batch.
     room = len(devices) // (experts * sequence)
-    fitting = (n for n in range(room, 0, -1) if args.batch_size % (n * experts) == 0)
-    sizes = (args.data_parallel or next(fitting, 1), experts, sequence)
-    if args.batch_size % (sizes[0] * experts):
+    fitting = (n for n in range(room, 0, -1) if options.batch_size % (n * experts) == 0)
+    sizes = (options.data_parallel or next(fitting, 1), experts, sequence)
+    if options.batch_size % (sizes[0] * experts):
         raise UserError(
-            f"--batch_size is {args.batch_size}; expected a multiple of --data_parallel times "
+            f"--batch_size is {options.batch_size}; expected a multiple of --data_parallel times "
             f"--expert_parallel, {sizes[0] * experts}."
         )
     count, several = math.prod(sizes), jax.process_count() > 1
     if count > len(devices) or (several and count < len(devices)):
         raise UserError(
             f"--data_parallel, --expert_parallel and --sequence_parallel are {sizes}, for --batch_size "
-            f"{args.batch_size}; expected a product of {'' if several else 'at most '}{len(devices)}, the "
+            f"{options.batch_size}; expected a product of {'' if several else 'at most '}{len(devices)}, the "
             "number of devices."
         )
     # In JAX's order of devices, the last axes stay within a host, and they are the ones that talk the most.

@@ -1,6 +1,5 @@
 """The folder that keeps a run: where it may start from, what it may replace, and its metrics."""
 
-import argparse
 import contextlib
 import dataclasses
 import json
@@ -13,6 +12,7 @@ import filelock
 from . import atomic, checkpoint, mesh
 from .checkpoint import Progress
 from .errors import UserError
+from .options import StartOptions
 
 _RESULTS = ("config.json", "model.safetensors", "tokenizer.json", "best", "metrics.jsonl", "loss.png")
 
@@ -66,9 +66,9 @@ def _best_logged(run: Path) -> dict[str, float] | None:
 class RunFolder:
     """Refuses, as soon as it is made, to replace a run unasked. Removes nothing before `rewind_to`."""
 
-    def __init__(self, args: argparse.Namespace, resumption: Resumption | None) -> None:
-        self.path: Path = args.output_dir
-        self._overwrite = args.overwrite_output_dir
+    def __init__(self, options: StartOptions, resumption: Resumption | None) -> None:
+        self.path = options.output_dir
+        self._overwrite = options.overwrite_output_dir
         self._resumption = resumption
         self._superseded()
 

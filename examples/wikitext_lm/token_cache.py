@@ -4,7 +4,6 @@ An entry is a folder named by a hash of the text and the tokenizer. It holds `to
 memory-mapped, `index.json`, with the checksum of the tokens, and `SHA256SUMS`, with that of the index.
 """
 
-import argparse
 import dataclasses
 import hashlib
 import itertools
@@ -22,6 +21,7 @@ from tqdm import tqdm
 from . import atomic, checksums, records
 from .corpus import DemoText, Text, find_files
 from .errors import UserError
+from .options import DataOptions
 from .tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
@@ -43,11 +43,11 @@ class Tokens:
     digest: str  # Of the ids alone, so the same tokens match from any file.
 
 
-def load_split(split: str, args: argparse.Namespace, tokenizer: Tokenizer) -> Tokens:
+def load_split(split: str, options: DataOptions, tokenizer: Tokenizer) -> Tokens:
     """The split of the corpus that the flags name."""
-    if not args.demo:
-        return load_tokens(find_files(split, args.data_dir), tokenizer, args.tokenized_cache)
-    if args.data_dir:
+    if not options.demo:
+        return load_tokens(find_files(split, options.data_dir), tokenizer, options.tokenized_cache)
+    if options.data_dir:
         raise UserError("--demo brings its own text; pass either it or --data_dir.")
     return load_tokens(DemoText(split), tokenizer, cache=None)
 

@@ -1,6 +1,5 @@
 """Trains a variant from scratch, or from a checkpoint. The last line printed is JSON."""
 
-import argparse
 import contextlib
 import dataclasses
 import functools
@@ -23,38 +22,44 @@ from . import checkpoint, device, flags, mesh
 from .batches import TrainingBatches
 from .checkpoint import Progress
 from .errors import UserError, as_user_error, exit_on_user_error, writing
+from .options import (
+    CACHE,
+    ProcessOptions,
+    TrainingOptions,
+    default_output_dir,
+    demo_defaults,
+    training_parser,
+)
 from .run_folder import Resumption, RunFolder, find_resumption
 from .scoring import Scorer, perplexity
 from .step import Recipe, State, initial_state, train_step
 from .token_cache import load_split
-from .tokenizer import Tokenizer
+from .tokenizer import BYTES, Tokenizer
 
-# These ask for something once; every other flag describes the run, and is kept with it.
-_REQUESTS = ("output_dir", "overwrite_output_dir", "resume_from_checkpoint", *mesh.PROCESS_FLAGS)
 # With any of these changed, a step's number would no longer say which batches have been seen.
 _FIXED_FLAGS = ("seed", "seq_len", "batch_size", "gradient_accumulation_steps")
 
 
 def main(config_class: type[ModelConfig], argv: Sequence[str] | None = None) -> None:
     with exit_on_user_error():
-        args, resumption = parse(config_class, argv)
-        if args.preflight_compile:
-            device.use_compilation_cache(flags.CACHE / "xla")
-        with device.matmul_precision(args), mesh.leader_prints():
-            print(json.dumps(Trainer(config_class, args, resumption).run()))
+        options, resumption = parse(config_class, argv)
+        if options.preflight_compile:
+            device.use_compilation_cache(CACHE / "xla")
+        with device.matmul_precision(options), mesh.leader_prints():
+            print(json.dumps(Trainer(config_class, options, resumption).run()))
 
 
 def parse(
     config_class: type[ModelConfig], argv: Sequence[str] | None
-) -> tuple[argparse.Namespace, Resumption | None]:
+) -> tuple[TrainingOptions, Resumption | None]:
     """A flag that is not given comes from the resumed run, else from the demo, else from its default."""
-    parser = flags.training_parser(config_class)
+    parser = training_parser(config_class)
     given = parser.parse_args(argv)
-    mesh.join_processes(given)
-    output_dir = given.output_dir or flags.default_output_dir(config_class, given.demo)
+    mesh.join_processes(flags.to_options(ProcessOptions, given))
+    output_dir = given.output_dir or default_output_dir(config_class, given.demo)
     resumption = find_resumption(given.resume_from_checkpoint, output_dir)
     if given.demo:
-        parser.set_defaults(**flags.demo_defaults(config_class, jax.default_backend() != "cpu"))
+        parser.set_defaults(**demo_defaults(config_class, jax.default_backend() != "cpu"))
         if given.max_position_embeddings:
             parser.set_defaults(seq_len=None)
     if resumption:
@@ -66,40 +71,43 @@ def parse(
             raise checkpoint.damaged(
                 resumption.checkpoint or resumption.run / "run.json", str(error)
             ) from error
-    args = parser.parse_args(argv)
-    args.output_dir = given.output_dir or (resumption.run if resumption else output_dir)
-    if args.tokenizer != "bytes" and Path(args.tokenizer).exists():
-        args.tokenizer = str(Path(args.tokenizer).absolute())
-    if args.warmup_steps is None:
-        args.warmup_steps = args.max_steps // 20
-    return args, resumption
+    parsed = parser.parse_args(argv)
+    is_local = parsed.tokenizer != BYTES and Path(parsed.tokenizer).exists()
+    options = flags.to_options(
+        TrainingOptions,
+        parsed,
+        config_fields=flags.config_fields(config_class, parsed),
+        output_dir=given.output_dir or (resumption.run if resumption else output_dir),
+        tokenizer=str(Path(parsed.tokenizer).absolute()) if is_local else parsed.tokenizer,
+        seq_len=parsed.seq_len or parsed.max_position_embeddings or config_class.max_position_embeddings,
+        warmup_steps=parsed.max_steps // 20 if parsed.warmup_steps is None else parsed.warmup_steps,
+    )
+    return options, resumption
 
 
 def make_config(
-    config_class: type[ModelConfig], args: argparse.Namespace, tokenizer: Tokenizer
+    config_class: type[ModelConfig], options: TrainingOptions, tokenizer: Tokenizer
 ) -> ModelConfig:
-    """Also fills in the flags that were left to the config, so that the run records them."""
-    implied: dict[str, Any] = {"vocab_size": tokenizer.vocab_size} | (
-        {"max_position_embeddings": args.seq_len} if args.seq_len else {}
-    )
+    implied: dict[str, Any] = {"vocab_size": tokenizer.vocab_size, "max_position_embeddings": options.seq_len}
     with as_user_error(ValueError):
-        config = config_class(**implied | flags.config_flags(config_class, args))
+        config = config_class(**{**implied, **options.config_fields})
     tokenizer.check_fits(config.vocab_size)
-    vars(args).update(dataclasses.asdict(config), seq_len=args.seq_len or config.max_position_embeddings)
-    if args.seq_len > (limit := config.max_position_embeddings):
-        raise UserError(f"--seq_len is {args.seq_len}; expected at most --max_position_embeddings, {limit}.")
+    if options.seq_len > (limit := config.max_position_embeddings):
+        raise UserError(
+            f"--seq_len is {options.seq_len}; expected at most --max_position_embeddings, {limit}."
+        )
     return config
 
 
-def make_recipe(args: argparse.Namespace) -> Recipe:
+def make_recipe(options: TrainingOptions) -> Recipe:
     return Recipe(
-        args.max_steps,
-        args.learning_rate,
-        args.warmup_steps,
-        args.weight_decay,
-        args.max_grad_norm,
-        args.seed,
-        scale_loss=device.choose_dtype(args) == "float16",
+        options.max_steps,
+        options.learning_rate,
+        options.warmup_steps,
+        options.weight_decay,
+        options.max_grad_norm,
+        options.seed,
+        scale_loss=device.choose_dtype(options) == "float16",
     )
 
 
@@ -107,60 +115,65 @@ class Trainer:
     """Making one checks all of the input and writes nothing but caches. `run` trains."""
 
     def __init__(
-        self, config_class: type[ModelConfig], args: argparse.Namespace, resumption: Resumption | None
+        self, config_class: type[ModelConfig], options: TrainingOptions, resumption: Resumption | None
     ) -> None:
-        self.args, self.resumption = args, resumption
-        self.folder = RunFolder(args, resumption)
-        self.tokenizer = Tokenizer.load(args.tokenizer)
-        config = make_config(config_class, args, self.tokenizer)
-        self.placement = mesh.Placement(mesh.choose_mesh(args))
+        self.options, self.resumption = options, resumption
+        self.folder = RunFolder(options, resumption)
+        self.tokenizer = Tokenizer.load(options.tokenizer)
+        config = make_config(config_class, options, self.tokenizer)
+        self.placement = mesh.Placement(mesh.choose_mesh(options, config))
 
-        self.validation_tokens = load_split("validation", args, self.tokenizer) if args.eval_steps else None
-        self.tokens = load_split("train", args, self.tokenizer)
-        shape = (args.gradient_accumulation_steps, args.batch_size, args.seq_len)
-        self.batches = TrainingBatches(self.tokens, shape, seed=args.seed, pack_articles=args.pack_articles)
+        self.validation_tokens = (
+            load_split("validation", options, self.tokenizer) if options.eval_steps else None
+        )
+        self.tokens = load_split("train", options, self.tokenizer)
+        shape = (options.gradient_accumulation_steps, options.batch_size, options.seq_len)
+        self.batches = TrainingBatches(
+            self.tokens, shape, seed=options.seed, pack_articles=options.pack_articles
+        )
         self.tokens_per_step = math.prod(shape)
 
-        kept_flags = {name: value for name, value in vars(args).items() if name not in _REQUESTS}
+        kept_flags = options.kept_flags(config)
         self.progress = Progress(config.model_type, kept_flags, self.tokens.digest)
         if resumption and resumption.checkpoint:
             self._check_continues(resumption.progress, config)
             self.progress = dataclasses.replace(resumption.progress, flags=kept_flags)
 
-        options = device.model_options(args)
-        self.new_model = lambda seed: LanguageModel(config, **options, remat=args.remat, rngs=nnx.Rngs(seed))
+        how = device.model_options(options)
+        self.new_model = lambda seed: LanguageModel(config, **how, remat=options.remat, rngs=nnx.Rngs(seed))
         self.model = nnx.eval_shape(lambda: self.new_model(0))  # The architecture, with shapes for weights.
         self.state_shapes = self.placement.shapes(jax.eval_shape(initial_state, self.model.weights()))
-        step = functools.partial(train_step, self.model, make_recipe(args))
+        step = functools.partial(train_step, self.model, make_recipe(options))
         self.lowered_step = self.placement.lower(step, self.state_shapes, self.batches[0], updates_first=True)
         self.path = device.describe_path(self.lowered_step)
 
     @functools.cached_property
     def scorer(self) -> Scorer:
-        return Scorer(self.model, self.args.batch_size, self.args.seq_len, self.placement)
+        return Scorer(self.model, self.options.batch_size, self.options.seq_len, self.placement)
 
     def run(self) -> dict[str, object]:
-        args, progress = self.args, self.progress
+        options, progress = self.options, self.progress
         parameters = sum(weight.size for weight in self.model.weights().values())
-        epochs = args.max_steps * self.tokens_per_step / len(self.tokens.ids)
+        epochs = options.max_steps * self.tokens_per_step / len(self.tokens.ids)
         print(f"model: {progress.model_type}, {parameters:,} parameters")
         print(f"data: {self.tokens.name}, {len(self.tokens.ids):,} tokens, {epochs:.2f} epochs")
         if jax.device_count() > 1:
             print(f"mesh: {self.placement}")
         if jax.process_count() > 1:
             print(f"processes: {jax.process_count()}, this one with {jax.local_device_count()} devices")
-        print(f"path: {self.path}, {device.choose_dtype(args)} on {jax.devices()[0].device_kind}", flush=True)
+        print(
+            f"path: {self.path}, {device.choose_dtype(options)} on {jax.devices()[0].device_kind}", flush=True
+        )
         with self.folder.lock():
             state = self._starting_state()
-            step = self._preflight() if args.preflight_compile else self.lowered_step.compile()
+            step = self._preflight() if options.preflight_compile else self.lowered_step.compile()
             with writing(self.folder.path):
                 self._rewind(state)
                 try:
                     self._save_model(self._train(step, state), self.folder.path)
                 except BaseException:
-                    with contextlib.suppress(
-                        OSError
-                    ):  # On a full disk, the first failure is the one to report.
+                    # On a full disk, the first failure is the one to report.
+                    with contextlib.suppress(OSError):
                         self.folder.plot(progress)
                     raise
                 self.folder.plot(progress)
@@ -176,27 +189,27 @@ class Trainer:
             self._save_model(state, self.folder.path / "best")
 
     def _train(self, step: jax.stages.Compiled, state: State) -> State:
-        args, progress = self.args, self.progress
+        options, progress = self.options, self.progress
 
         def due(every: int) -> bool:
-            return every > 0 and (progress.step % every == 0 or progress.step == args.max_steps)
+            return every > 0 and (progress.step % every == 0 or progress.step == options.max_steps)
 
         # Metrics stay on the device until they are due, so the host prepares a batch while the device trains.
         pending, started = [], time.perf_counter()
-        with tqdm(total=args.max_steps, initial=progress.step, unit="step", disable=None) as bar:
-            while progress.step < args.max_steps:
+        with tqdm(total=options.max_steps, initial=progress.step, unit="step", disable=None) as bar:
+            while progress.step < options.max_steps:
                 state, metrics = step(state, self.placement.put(self.batches[progress.step]))
                 progress.step += 1
                 pending.append(metrics)
                 bar.update()
-                if not (due(args.logging_steps) or due(args.eval_steps) or due(args.save_steps)):
+                if not (due(options.logging_steps) or due(options.eval_steps) or due(options.save_steps)):
                     continue
                 self._log(pending, started)
-                if due(args.eval_steps):
+                if due(options.eval_steps):
                     self._validate(state)
-                if due(args.save_steps):
+                if due(options.save_steps):
                     self._check_weights(state)
-                    checkpoint.save(self.folder.path, state, progress, args.save_total_limit)
+                    checkpoint.save(self.folder.path, state, progress, options.save_total_limit)
                 pending, started = [], time.perf_counter()
         return state
 
@@ -220,7 +233,7 @@ class Trainer:
 
     def _validate(self, state: State) -> None:
         assert self.validation_tokens is not None
-        loss = self.scorer(state.weights, self.validation_tokens, max_windows=self.args.max_windows).loss
+        loss = self.scorer(state.weights, self.validation_tokens, max_windows=self.options.max_windows).loss
         if not math.isfinite(loss):
             raise self._divergence(f"the validation loss turned {loss} at step {self.progress.step}")
         if (best := self.progress.best()) is None or loss < best["validation_loss"]:
@@ -230,7 +243,7 @@ class Trainer:
 
     def _check_weights(self, state: State) -> None:
         """A step's loss vouches for the weights before its update; those after it are about to be kept."""
-        loss = self.scorer(state.weights, self.tokens, max_windows=self.args.batch_size).loss
+        loss = self.scorer(state.weights, self.tokens, max_windows=self.options.batch_size).loss
         if not math.isfinite(loss):
             raise self._divergence(f"the loss turned {loss} after step {self.progress.step}")
 
@@ -251,8 +264,10 @@ class Trainer:
                 raise UserError(f"--{name} is {new}; expected {old}, as in the run being resumed.")
         if before.data_digest != self.progress.data_digest:
             raise UserError("the training text or the tokenizer differs from that of the run being resumed.")
-        if before.step > self.args.max_steps:
-            raise UserError(f"--max_steps is {self.args.max_steps}; the checkpoint is at step {before.step}.")
+        if before.step > self.options.max_steps:
+            raise UserError(
+                f"--max_steps is {self.options.max_steps}; the checkpoint is at step {before.step}."
+            )
         for name, (old, new) in changed.items():
             print(f"note: {name} changes from {old} to {new}")
 
@@ -269,9 +284,9 @@ class Trainer:
         if self.resumption and self.resumption.checkpoint:
             print(f"resuming from {self.resumption.checkpoint}")
             return checkpoint.restore(self.resumption.checkpoint, self.state_shapes)
-        if self.args.resume_from_checkpoint:
+        if self.options.resume_from_checkpoint:
             print(f"{self.folder.path} has no checkpoint yet; starting from step 0")
-        return self.placement.create(lambda: initial_state(self.new_model(self.args.seed).weights()))
+        return self.placement.create(lambda: initial_state(self.new_model(self.options.seed).weights()))
 
     def _save_model(self, state: State, folder: Path) -> None:
         self._check_weights(state)
@@ -280,7 +295,7 @@ class Trainer:
             save_model(model, folder, tokenizer_json=self.tokenizer.definition)
 
     def _say(self, text: str) -> None:
-        tqdm.write(f"step {self.progress.step}/{self.args.max_steps}: {text}")
+        tqdm.write(f"step {self.progress.step}/{self.options.max_steps}: {text}")
         sys.stdout.flush()
 
     def _summary(self) -> dict[str, object]:

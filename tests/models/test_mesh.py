@@ -1,6 +1,5 @@
 """Training on a mesh of CPU devices, and in two processes, gives the losses of one device."""
 
-import argparse
 import contextlib
 import io
 import json
@@ -21,6 +20,7 @@ import jax_flashattn
 from jax_flashattn.models import GPT2Config, MoEConfig, SNKDAConfig, load_model
 from wikitext_lm import mesh as meshes
 from wikitext_lm import train
+from wikitext_lm.options import ProcessOptions
 
 ONE_DEVICE = {"data_parallel": 1}
 EVERY_AXIS = {"data_parallel": 2, "expert_parallel": 2, "sequence_parallel": 2}
@@ -157,8 +157,8 @@ SIXTEEN_TASKS = TWO_HOSTS | {"SLURM_NTASKS": "16"}
 def test_a_task_takes_the_gpus_that_are_its_own(monkeypatch, variables, takes_all):
     calls = []
     monkeypatch.setattr(os, "environ", variables)
-    monkeypatch.setattr(jax.distributed, "initialize", lambda **options: calls.append(options))
-    meshes.join_processes(argparse.Namespace(**dict.fromkeys(meshes.PROCESS_FLAGS) | {"distributed": True}))
+    monkeypatch.setattr(jax.distributed, "initialize", lambda *_, **options: calls.append(options))
+    meshes.join_processes(ProcessOptions(distributed=True))
     assert [options.get("local_device_ids") for options in calls] == [[] if takes_all else None]
 
 
@@ -181,8 +181,8 @@ def test_jax_hides_no_gpu_from_slurms_one_task_a_host():
         "PYTHONPATH": os.pathsep.join(str(Path(m.__file__).parents[1]) for m in (jax_flashattn, meshes)),
     }
     program = (
-        "import jax; from jax_flashattn.models import MoEConfig; from wikitext_lm import flags, mesh;"
-        "mesh.join_processes(flags.training_parser(MoEConfig).parse_args(['--distributed']));"
+        "import jax; from wikitext_lm import mesh, options;"
+        "mesh.join_processes(options.ProcessOptions(distributed=True));"
         "print(jax.distributed.is_initialized(), jax.config.values['jax_cuda_visible_devices'])"
     )
     output = subprocess.check_output(

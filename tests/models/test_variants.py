@@ -14,7 +14,7 @@ from lm_support import REPOSITORY, random_model, random_tokens, tiny_config, var
 
 from jax_flashattn import models
 from jax_flashattn.models import GPT2Config, KDAConfig, MoEConfig, generate, load_model, save_model, variants
-from wikitext_lm import flags
+from wikitext_lm.options import evaluation_parser, training_parser
 
 CHINESE_SECTIONS = ["动机", "与基线的关系", "公式", "并行性约束", "文件", "配置项", "命令"]
 
@@ -62,7 +62,7 @@ def test_every_field_is_documented_with_its_default(config_class):
 
 def test_every_flag_is_documented(config_class):
     fields = {f"--{field.name}" for field in dataclasses.fields(config_class)}
-    for parser in (flags.training_parser(config_class), flags.evaluation_parser(config_class)):
+    for parser in (training_parser(config_class), evaluation_parser(config_class)):
         names = set(re.findall(r"^  (--\w+)", parser.format_help(), re.MULTILINE))
         assert fields < names
         assert names - fields <= set(re.findall(r"--\w+", read("docs/training.md")))

@@ -14,7 +14,7 @@ from flax import linen
 from released_support import EXAMPLES, run_script
 
 import jax_flashattn
-from wikitext_lm.flags import CACHE
+from wikitext_lm.options import CACHE
 
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 NAMED = ("POSITIONAL_OR_KEYWORD", "KEYWORD_ONLY")

@@ -18,7 +18,9 @@ from released_support import (
     run_script,
 )
 
-from jax_flashattn.models import load_model
+from jax_flashattn.models import MoEConfig, load_model
+from wikitext_lm import train
+from wikitext_lm.tokenizer import Tokenizer
 
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
 MODELS = [(release, name) for release in RELEASES for name in recorded(release)["models"]]
@@ -59,6 +61,14 @@ def test_checkpoint_holds_every_array_of_the_state(release):
     state = restored_state(release / "run/checkpoint-3", load_model(release / "model"))
     assert state.step == state.adam_count == 3
     assert digests(state).items() >= recorded(release)["state"].items()
+
+
+@each_release
+def test_resumed_run_keeps_every_flag(release):
+    options, _ = train.parse(MoEConfig, [f"--resume_from_checkpoint={release / 'run'}"])
+    kept = options.kept_flags(train.make_config(MoEConfig, options, Tokenizer.load(options.tokenizer)))
+    stored = json.loads((release / "run/run.json").read_text())["flags"]
+    assert json.loads(json.dumps(kept, default=str)).items() >= stored.items()
 
 
 @pytest.mark.slow
