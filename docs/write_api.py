@@ -110,7 +110,7 @@ def config_row(field: ast.AnnAssign) -> str | None:
 
 def describe_class(name: str, source: Source, node: ast.ClassDef) -> Iterator[str]:
     methods = {item.name: item for item in node.body if isinstance(item, ast.FunctionDef)}
-    fields = [item for item in node.body if isinstance(item, ast.AnnAssign)]
+    fields = [x for x in node.body if isinstance(x, ast.AnnAssign) and not x.target.id.startswith("_")]
     rows = list(filter(None, map(config_row, fields)))
     if "__init__" in methods:
         yield signature(name, parameters(source, methods.pop("__init__")))
@@ -141,7 +141,8 @@ def describe(name: str, source: Source, node: ast.stmt) -> Iterator[str]:
     elif isinstance(node, ast.ClassDef):
         yield from describe_class(name, source, node)
     else:
-        yield f"    {name} = {source.quote(node.value)}"
+        if name != "__version__":  # The page would go stale with every release.
+            yield f"    {name} = {source.quote(node.value)}"
         match source.tree.body[source.tree.body.index(node) + 1 :]:
             case [ast.Expr(ast.Constant(str(docstring))), *_]:
                 yield " ".join(docstring.split())
