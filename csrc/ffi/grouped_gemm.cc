@@ -88,9 +88,9 @@ void launch_examples(const Buffers& buffers, const Params& sizes, const std::str
     };
     params.lhs = example.part("lhs", example.operand_dtype(), {params.m, params.k});
     params.alpha = example.part<float>("alpha", ffi::F32, {params.groups});
-    params.plan = example.part<int32_t>("plan", ffi::S32, {Plan::size(params.groups)});
+    params.workspace = example.part<int32_t>("plan", ffi::S32, {GroupStarts::size(params.groups)});
     complete(example, params);
-    if (!params.rhs || !params.out.data || !params.plan) fail("the call lacks rhs, out or plan");
+    if (!params.rhs || !params.out.data || !params.workspace) fail("the call lacks rhs, out or plan");
 
     const std::string variant = params.c.data || params.out.is_float32 ? form + "_general" : form;
     const std::string dtype = dtype_name(example.operand_dtype());

@@ -1,4 +1,4 @@
-// The epilogue's arithmetic, for both kernel families. It works on a chunk: one fragment of each panel.
+// The epilogue's arithmetic, for both kernel families. It works on a subtile: one fragment a panel.
 #pragma once
 
 #include "arch/fragment.cuh"
@@ -6,9 +6,9 @@
 
 namespace jfa::grouped {
 
-// x (1 + tanh u) / 2 for u = x * slope, which is x / (1 + e^-2u). The hardware's tanh takes one
-// special-function instruction where that takes two. On Hopper the result is then within 5e-6 |x|: far below
-// 16-bit rounding, except in the tiny results of the negative tail.
+// x sigmoid(2u) for u = x * slope. Written as x (1 + tanh u) / 2 it takes one special-function instruction,
+// and as x / (1 + e^-2u) two. With Hopper's tanh the result is within 5e-6 |x|: far below 16-bit rounding,
+// except in the tiny results of the negative tail.
 template <bool UsesTanh>
 __device__ __forceinline__ float gate(float x, float slope) {
   float y;
@@ -36,31 +36,31 @@ __device__ float gelu(float x) {
 }
 
 template <int Columns, class F>
-__device__ __forceinline__ void for_each_value(Fragment<Columns> (&chunk)[kPanels], F f) {
+__device__ __forceinline__ void for_each_value(Fragment<Columns> (&subtile)[kPanels], F f) {
 #pragma unroll
   for (int panel = 0; panel < kPanels; ++panel) {
-    chunk[panel].for_each([&](float& value, int r, int c) { f(value, panel, r, c); });
+    subtile[panel].for_each([&](float& value, int r, int c) { f(value, panel, r, c); });
   }
 }
 
 // SwiGLU leaves its result in the first panel.
 template <bool UsesTanh, int Columns>
-__device__ __forceinline__ void activate(Fragment<Columns> (&chunk)[kPanels], Activation activation) {
+__device__ __forceinline__ void activate(Fragment<Columns> (&subtile)[kPanels], Activation activation) {
   if (activation == Activation::kNone) return;
   if (activation == Activation::kSwiglu) {
-    chunk[0].for_each([&](float& x, int r, int c) { x = silu<UsesTanh>(x) * chunk[1](r, c); });
+    subtile[0].for_each([&](float& x, int r, int c) { x = silu<UsesTanh>(x) * subtile[1](r, c); });
   } else if (activation == Activation::kGelu) {
-    for_each_value(chunk, [](float& x, int, int, int) { x = gelu<UsesTanh>(x); });
+    for_each_value(subtile, [](float& x, int, int, int) { x = gelu<UsesTanh>(x); });
   } else if (activation == Activation::kSilu) {
-    for_each_value(chunk, [](float& x, int, int, int) { x = silu<UsesTanh>(x); });
+    for_each_value(subtile, [](float& x, int, int, int) { x = silu<UsesTanh>(x); });
   } else {
-    for_each_value(chunk, [](float& x, int, int, int) { x = relu(x); });
+    for_each_value(subtile, [](float& x, int, int, int) { x = relu(x); });
   }
 }
 
-// Where a chunk lies in a matrix, and how much of it is the tile's to touch.
+// Where a subtile lies in a matrix, and how much of it is the tile's to touch.
 template <class Panels>
-struct ChunkWindow {
+struct SubtileWindow {
   int64_t first_row;
   int rows;
   int width;
@@ -73,7 +73,7 @@ struct ChunkWindow {
   }
 };
 
-// Where a value lies in its chunk and panel. Each family has a function place(r, c) for its own fragments.
+// Where a value lies in its subtile and panel. Each family has a function place(r, c) for its own fragments.
 struct Place {
   int row, column;
 };
@@ -85,42 +85,44 @@ __device__ float load_float(Floats<const void> array, int64_t index) {
 }
 
 template <int Columns, class Value, class Window, class Placement>
-__device__ __forceinline__ void add_c(Fragment<Columns> (&chunk)[kPanels], float beta, const Value* data,
+__device__ __forceinline__ void add_c(Fragment<Columns> (&subtile)[kPanels], float beta, const Value* data,
                                       const Window& window, Placement place) {
   // All the loads come first, so that they are in flight together.
   Value loaded[kPanels][2][Columns / 4] = {};
-  for_each_value(chunk, [&](float&, int panel, int r, int c) {
+  for_each_value(subtile, [&](float&, int panel, int r, int c) {
     const auto [row, column] = place(r, c);
     if (window.holds(panel, row, column)) loaded[panel][r][c] = data[window.index(panel, row, column)];
   });
-  for_each_value(chunk, [&](float& x, int panel, int r, int c) { x += beta * float(loaded[panel][r][c]); });
+  for_each_value(subtile, [&](float& x, int panel, int r, int c) { x += beta * float(loaded[panel][r][c]); });
 }
 
-// Takes a chunk of alpha * product + bias the rest of the way. store(matrix, window) writes it as it stands.
+// Given alpha * product + bias, adds beta * c, activates, and stores. store(matrix, window) writes the
+// subtile's current values.
 template <class C, int Columns, class Window, class Placement, class Store>
-__device__ __forceinline__ void finish_chunk(Fragment<Columns> (&chunk)[kPanels], const Params& params,
-                                             Activation activation, float beta, Window window,
-                                             Placement place, Store store) {
+__device__ __forceinline__ void finish_subtile(Fragment<Columns> (&subtile)[kPanels], const Params& params,
+                                               Activation activation, float beta, Window window,
+                                               Placement place, Store store) {
   if (beta != 0) {
     params.c.is_float32
-        ? add_c(chunk, beta, static_cast<const float*>(params.c.data), window, place)
-        : add_c(chunk, beta, static_cast<const typename C::Element*>(params.c.data), window, place);
+        ? add_c(subtile, beta, static_cast<const float*>(params.c.data), window, place)
+        : add_c(subtile, beta, static_cast<const typename C::Element*>(params.c.data), window, place);
   }
-  if constexpr (!C::kOuter) {
+  if constexpr (!C::kIsWgrad) {
     if (params.preactivation) store(params.preactivation, window);
-    activate<C::kUsesTanh>(chunk, activation);
+    activate<C::kUsesTanh>(subtile, activation);
   }
   window.width = params.n;
-  if (!C::kOuter && activation == Activation::kSwiglu) window.room[1] = 0;
+  if (!C::kIsWgrad && activation == Activation::kSwiglu) window.room[1] = 0;
   store(params.out.data, window);
 }
 
 // Zeroes the rows before the first group and after the last. The caller is one of `threads` in the grid.
-__device__ inline void zero_ungrouped_rows(const Params& params, const Plan& plan, int thread, int threads) {
+__device__ inline void zero_ungrouped_rows(const Params& params, const GroupStarts& starts, int thread,
+                                           int threads) {
   auto zero = [&](void* matrix, int width, int first_row, int end_row) {
-    const int64_t runs_per_row = width / (params.out.is_float32 ? 4 : 8);
+    const int64_t vectors_per_row = width / (params.out.is_float32 ? 4 : 8);
 #pragma unroll 1
-    for (int64_t i = first_row * runs_per_row + thread; i < end_row * runs_per_row; i += threads) {
+    for (int64_t i = first_row * vectors_per_row + thread; i < end_row * vectors_per_row; i += threads) {
       static_cast<uint4*>(matrix)[i] = {};
     }
   };
@@ -128,8 +130,8 @@ __device__ inline void zero_ungrouped_rows(const Params& params, const Plan& pla
     zero(params.out.data, params.n, first_row, end_row);
     if (params.preactivation) zero(params.preactivation, preactivation_width(params), first_row, end_row);
   };
-  zero_both(0, plan.row_edges[0]);
-  zero_both(plan.row_edges[params.groups], params.m);
+  zero_both(0, starts.row_starts[0]);
+  zero_both(starts.row_starts[params.groups], params.m);
 }
 
 }  // namespace jfa::grouped

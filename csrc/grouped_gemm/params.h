@@ -1,14 +1,15 @@
-// The arguments of one grouped product. Matrices are dense and row-major; K and N are multiples of 8.
+// The arguments of one grouped GEMM. Matrices are dense and row-major; K and N are multiples of 8.
 #pragma once
 
 #include <cstdint>
 
 namespace jfa::grouped {
 
-enum class Form {
-  kProduct,            // out[M, N]    = lhs[M, K] rhs[G, K, N]: the forward pass
-  kTransposedProduct,  // out[M, N]    = lhs[M, K] rhs[G, N, K]^T: the gradient of its input
-  kOuterProduct,       // out[G, K, N] = lhs[M, K]^T rhs[M, N]: the gradient of its weights
+// GEMM-K is the axis that a pass sums over: K, except in wgrad, where it is a group's rows.
+enum class Pass {
+  kForward,  // out[M, N]    = lhs[M, K] rhs[G, K, N]
+  kDgrad,    // out[M, N]    = lhs[M, K] rhs[G, N, K]^T: the gradient of the forward pass's input
+  kWgrad,    // out[G, K, N] = lhs[M, K]^T rhs[M, N]: the gradient of its weights
 };
 
 enum class Activation { kNone, kRelu, kGelu, kSilu, kSwiglu };
@@ -36,7 +37,7 @@ struct Params {
   const void* rhs = nullptr;
   const float* alpha = nullptr;  // [G]
 
-  // An outer product has none of these.
+  // Wgrad has none of these.
   const float* beta = nullptr;  // [G]; comes with c.
   Floats<const void> c;         // [M, N]
   Floats<const void> bias;      // [G, N]
@@ -44,7 +45,7 @@ struct Params {
   void* preactivation = nullptr;  // [M, N], of the type of `out`.
 
   Floats<void> out;
-  int32_t* plan = nullptr;  // Scratch of Plan::size(G) values.
+  int32_t* workspace = nullptr;  // Holds GroupStarts.
 };
 
 }  // namespace jfa::grouped

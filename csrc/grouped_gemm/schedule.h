@@ -1,4 +1,4 @@
-// Cuts a grouped product into tiles and numbers them. A tile's number is its ticket.
+// Cuts a grouped GEMM into tiles and numbers them. A tile's number is its work index.
 #pragma once
 
 #include <cstdint>
@@ -7,102 +7,106 @@
 
 namespace jfa::grouped {
 
-// A tile of one group's output: some rows of one strip of columns, and the range of the sum that gives them.
+// A tile of one group's output: some rows of one N tile, and the range of GEMM-K that is summed for them.
 struct Tile {
   int group;
-  int strip;
+  int n_tile;
   int first_row;
-  int rows;  // 0 once the tickets have run out.
-  int first_term;
-  int terms;
+  int rows;  // 0 for a work index past the last tile.
+  int first_gemm_k;
+  int gemm_k;
 };
 
-// Where the groups lie, as plan.cuh works it out from their sizes.
-struct Plan {
-  int32_t* row_edges;      // [G + 1]: group g has rows row_edges[g] to row_edges[g + 1] - 1.
-  int32_t* tile_edges;     // [G + 1]: likewise for the row tiles of a product.
-  int32_t* tickets_drawn;  // For a kernel whose blocks take tile after tile.
+// Where the groups lie, as group_starts.cuh works it out from their sizes.
+struct GroupStarts {
+  int32_t* row_starts;       // [G + 1]: group g has rows row_starts[g] to row_starts[g + 1] - 1.
+  int32_t* tile_starts;      // [G + 1]: likewise for the row tiles of forward and dgrad.
+  int32_t* next_work_index;  // The counter from which a persistent kernel claims tiles.
 
   static constexpr int64_t size(int64_t groups) { return 2 * groups + 3; }
 
-  JFA_HOST_DEVICE Plan(int32_t* scratch, int groups)
-      : row_edges(scratch), tile_edges(scratch + groups + 1), tickets_drawn(scratch + 2 * groups + 2) {}
+  JFA_HOST_DEVICE GroupStarts(int32_t* workspace, int groups)
+      : row_starts(workspace),
+        tile_starts(workspace + groups + 1),
+        next_work_index(workspace + 2 * groups + 2) {}
 };
 
 struct Schedule {
   int groups;
-  int strips;
+  int n_tiles;
   int k;
   int max_rows;  // A tile's height is a multiple of `row_unit`, up to this.
   int row_unit;
-  int max_band;  // How many row tiles cross the strips together.
+  int max_raster_group;  // The most row tiles in a raster group.
+
+  // A shorter tile takes no less time, since it loads as many columns of rhs.
+  static constexpr int kMinUsefulRows = 64;
 
   JFA_HOST_DEVICE int count_row_tiles(int rows) const { return divide_up(int64_t{rows}, max_rows); }
 
   // No group sizes that add up to at most `m` make more tiles than this.
-  int64_t most_tiles(bool outer_product, int m) const {
+  int64_t most_tiles(bool is_wgrad, int m) const {
     const int64_t row_tiles =
-        outer_product ? int64_t{groups} * count_row_tiles(k) : int64_t{m} / max_rows + smaller(groups, m);
-    return row_tiles * strips;
+        is_wgrad ? int64_t{groups} * count_row_tiles(k) : int64_t{m} / max_rows + smaller(groups, m);
+    return row_tiles * n_tiles;
   }
 
-  // A problem too small to give each of `workers` a tile gets shorter tiles, and so more of them. Below 64
-  // rows a tile takes no less time, since it loads as many columns.
-  void spread_over(int workers, bool outer_product, int m) {
-    for (int rows = max_rows - row_unit; rows >= 64; rows -= row_unit) {
-      const int64_t row_tiles =
-          outer_product ? int64_t{groups} * divide_up(k, rows) : m / rows + int64_t{groups};
-      if (row_tiles * strips > workers) return;
+  // A problem too small to give each of `workers` a tile gets shorter tiles, and so more of them.
+  void spread_over(int workers, bool is_wgrad, int m) {
+    for (int rows = max_rows - row_unit; rows >= kMinUsefulRows; rows -= row_unit) {
+      const int64_t row_tiles = is_wgrad ? int64_t{groups} * divide_up(k, rows) : m / rows + int64_t{groups};
+      if (row_tiles * n_tiles > workers) return;
       max_rows = rows;
     }
   }
 
-  // For out[M, N], whose rows are in groups and whose sums run over K.
-  JFA_HOST_DEVICE Tile product_tile(const Plan& plan, int ticket) const {
-    const int position = ticket / strips;
-    if (position >= plan.tile_edges[groups]) return {};
+  // For forward and dgrad, where the groups divide the rows of out[M, N].
+  JFA_HOST_DEVICE Tile forward_tile(const GroupStarts& starts, int work_index) const {
+    const int position = work_index / n_tiles;
+    if (position >= starts.tile_starts[groups]) return {};
     int group = 0;  // The last whose tiles start at or before `position`, and so not an empty one.
     for (int after = groups; after - group > 1;) {
       const int middle = group + (after - group) / 2;
-      (plan.tile_edges[middle] <= position ? group : after) = middle;
+      (starts.tile_starts[middle] <= position ? group : after) = middle;
     }
-    const int first_row = plan.row_edges[group];
-    Tile tile = within_group(ticket - plan.tile_edges[group] * strips, plan.row_edges[group + 1] - first_row);
+    const int first_row = starts.row_starts[group];
+    Tile tile = within_group(work_index - starts.tile_starts[group] * n_tiles,
+                             starts.row_starts[group + 1] - first_row);
     tile.group = group;
     tile.first_row += first_row;
-    tile.terms = k;
+    tile.gemm_k = k;
     return tile;
   }
 
-  // For out[G, K, N], whose sums run over the group's rows. An empty group has tiles too, to write its zeros.
-  JFA_HOST_DEVICE Tile outer_product_tile(const Plan& plan, int ticket) const {
-    const int tiles_per_group = count_row_tiles(k) * strips;
-    const int group = ticket / tiles_per_group;
+  // For wgrad, where the groups divide GEMM-K. An empty group has tiles too, to write its zeros.
+  JFA_HOST_DEVICE Tile wgrad_tile(const GroupStarts& starts, int work_index) const {
+    const int tiles_per_group = count_row_tiles(k) * n_tiles;
+    const int group = work_index / tiles_per_group;
     if (group >= groups) return {};
-    Tile tile = within_group(ticket % tiles_per_group, k);
+    Tile tile = within_group(work_index % tiles_per_group, k);
     tile.group = group;
-    tile.first_term = plan.row_edges[group];
-    tile.terms = plan.row_edges[group + 1] - tile.first_term;
+    tile.first_gemm_k = starts.row_starts[group];
+    tile.gemm_k = starts.row_starts[group + 1] - tile.first_gemm_k;
     return tile;
   }
 
  private:
   JFA_HOST_DEVICE Tile within_group(int index, int rows) const {
-    // Tickets run down a band of row tiles, then move to the next strip. The tiles in flight then share few
-    // rows and few columns, which L2 can hold.
+    // Work indices run down the row tiles of a raster group, then move to the next N tile. The tiles in
+    // flight then share few rows and few columns, which L2 can hold.
     const int row_tiles = count_row_tiles(rows);
-    const int band = divide_up(row_tiles, divide_up(row_tiles, max_band));
-    const int band_start = index / (band * strips) * band;
-    const int band_height = smaller(band, row_tiles - band_start);
-    const int in_band = index - band_start * strips;
-    const int row_tile = band_start + in_band % band_height;
+    const int raster_group = divide_up(row_tiles, divide_up(row_tiles, max_raster_group));
+    const int raster_start = index / (raster_group * n_tiles) * raster_group;
+    const int raster_height = smaller(raster_group, row_tiles - raster_start);
+    const int in_raster = index - raster_start * n_tiles;
+    const int row_tile = raster_start + in_raster % raster_height;
 
     // The rows are shared out evenly: 530 make tiles of 192, 176 and 162, where fixed tiles would leave a
     // thin last one that loads as many weights as the others for a fraction of the work.
     const int units = (rows - 1) / row_unit + 1;
     const int share = units / row_tiles, taller_tiles = units % row_tiles;
     Tile tile{};
-    tile.strip = in_band / band_height;
+    tile.n_tile = in_raster / raster_height;
     tile.first_row = (row_tile * share + smaller(row_tile, taller_tiles)) * row_unit;
     tile.rows = smaller((share + (row_tile < taller_tiles)) * row_unit, rows - tile.first_row);
     return tile;

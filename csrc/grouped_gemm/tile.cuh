@@ -8,23 +8,23 @@
 
 namespace jfa::grouped {
 
-// A block's columns come in two panels. They are adjacent, except that SwiGLU has a gate panel and a value
+// A CTA's columns come in two panels. They are adjacent, except that SwiGLU has a gate panel and a value
 // panel, so that each thread holds both halves of its outputs.
 constexpr int kPanels = 2;
 
-// Where a block's panels, each `Columns` wide, lie among the columns of rhs.
+// Where a CTA's panels, each `Columns` wide, lie among the columns of rhs.
 template <int Columns>
 struct PanelPair {
   int first_column;
   int spacing;
 
-  // How many columns of `out` a block produces.
-  JFA_HOST_DEVICE static int block_columns(Activation activation) {
+  // How many columns of `out` a CTA produces.
+  JFA_HOST_DEVICE static int cta_columns(Activation activation) {
     return activation == Activation::kSwiglu ? Columns : kPanels * Columns;
   }
 
-  __device__ PanelPair(const Params& params, unsigned blocks_before)
-      : first_column(blocks_before * block_columns(params.activation)),
+  __device__ PanelPair(const Params& params, unsigned ctas_before)
+      : first_column(ctas_before * cta_columns(params.activation)),
         spacing(params.activation == Activation::kSwiglu ? params.n : Columns) {}
 
   __device__ int column(int panel) const { return first_column + panel * spacing; }

@@ -1,4 +1,4 @@
-// Checks the grouped product's schedule against brute force: every output row of every strip is in one tile.
+// Checks the grouped GEMM's schedule against brute force: every output row of every N tile is in one tile.
 #include <cstdio>
 #include <cstdlib>
 #include <numeric>
@@ -16,43 +16,43 @@ using namespace jfa::grouped;
   }
 
 // Returns how many tiles there were.
-int check(const Schedule& schedule, const std::vector<int>& sizes, int rows_before, bool outer) {
-  std::vector<int32_t> scratch(Plan::size(schedule.groups));
-  const Plan plan(scratch.data(), schedule.groups);
-  CHECK(plan.tickets_drawn == &scratch.back());
-  plan.row_edges[0] = rows_before;
+int check(const Schedule& schedule, const std::vector<int>& sizes, int rows_before, bool is_wgrad) {
+  std::vector<int32_t> workspace(GroupStarts::size(schedule.groups));
+  const GroupStarts starts(workspace.data(), schedule.groups);
+  CHECK(starts.next_work_index == &workspace.back());
+  starts.row_starts[0] = rows_before;
   for (int g = 0; g < schedule.groups; ++g) {
-    plan.row_edges[g + 1] = plan.row_edges[g] + sizes[g];
-    plan.tile_edges[g + 1] = plan.tile_edges[g] + schedule.count_row_tiles(sizes[g]);
+    starts.row_starts[g + 1] = starts.row_starts[g] + sizes[g];
+    starts.tile_starts[g + 1] = starts.tile_starts[g] + schedule.count_row_tiles(sizes[g]);
   }
-  auto tile_at = [&](int ticket) {
-    return outer ? schedule.outer_product_tile(plan, ticket) : schedule.product_tile(plan, ticket);
+  auto tile_at = [&](int work_index) {
+    return is_wgrad ? schedule.wgrad_tile(starts, work_index) : schedule.forward_tile(starts, work_index);
   };
-  auto output_rows = [&](int group) { return outer ? schedule.k : sizes[group]; };
+  auto output_rows = [&](int group) { return is_wgrad ? schedule.k : sizes[group]; };
 
   std::vector<std::vector<int>> visits(schedule.groups);
   std::vector<int> computed_rows(schedule.groups);
-  for (int g = 0; g < schedule.groups; ++g) visits[g].resize(output_rows(g) * schedule.strips);
+  for (int g = 0; g < schedule.groups; ++g) visits[g].resize(output_rows(g) * schedule.n_tiles);
 
-  int ticket = 0;
-  for (Tile tile; (tile = tile_at(ticket)).rows != 0; ++ticket) {
+  int work_index = 0;
+  for (Tile tile; (tile = tile_at(work_index)).rows != 0; ++work_index) {
     const int g = tile.group;
-    CHECK(0 <= g && g < schedule.groups && 0 <= tile.strip && tile.strip < schedule.strips);
+    CHECK(0 <= g && g < schedule.groups && 0 <= tile.n_tile && tile.n_tile < schedule.n_tiles);
     CHECK(0 < tile.rows && tile.rows <= schedule.max_rows);
-    CHECK(tile.first_term == (outer ? plan.row_edges[g] : 0) &&
-          tile.terms == (outer ? sizes[g] : schedule.k));
-    const int first = tile.first_row - (outer ? 0 : plan.row_edges[g]);
+    CHECK(tile.first_gemm_k == (is_wgrad ? starts.row_starts[g] : 0) &&
+          tile.gemm_k == (is_wgrad ? sizes[g] : schedule.k));
+    const int first = tile.first_row - (is_wgrad ? 0 : starts.row_starts[g]);
     CHECK(0 <= first && first + tile.rows <= output_rows(g));
-    for (int row = first; row < first + tile.rows; ++row) ++visits[g][row * schedule.strips + tile.strip];
-    if (tile.strip == 0) computed_rows[g] += jfa::round_up(tile.rows, schedule.row_unit);
+    for (int row = first; row < first + tile.rows; ++row) ++visits[g][row * schedule.n_tiles + tile.n_tile];
+    if (tile.n_tile == 0) computed_rows[g] += jfa::round_up(tile.rows, schedule.row_unit);
   }
-  CHECK(ticket <= schedule.most_tiles(outer, std::accumulate(sizes.begin(), sizes.end(), 0)));
-  for (int late = 0; late < 200; ++late) CHECK(tile_at(ticket + late).rows == 0);
+  CHECK(work_index <= schedule.most_tiles(is_wgrad, std::accumulate(sizes.begin(), sizes.end(), 0)));
+  for (int late = 0; late < 200; ++late) CHECK(tile_at(work_index + late).rows == 0);
   for (int g = 0; g < schedule.groups; ++g) {
     for (int count : visits[g]) CHECK(count == 1);
     CHECK(computed_rows[g] - output_rows(g) < schedule.row_unit);
   }
-  return ticket;
+  return work_index;
 }
 
 int main() {
@@ -62,11 +62,11 @@ int main() {
   for (int trial = 0; trial < 3000; ++trial) {
     const int unit = 16 << below(3);
     Schedule schedule{.groups = 1 + below(20),
-                      .strips = 1 + below(7),
+                      .n_tiles = 1 + below(7),
                       .k = 8 * (1 + below(100)),
                       .max_rows = unit * (1 + below(208 / unit)),
                       .row_unit = unit,
-                      .max_band = 1 + below(16)};
+                      .max_raster_group = 1 + below(16)};
     std::vector<int> sizes(schedule.groups);
     for (int& size : sizes) size = below(3) == 0 ? 0 : below(2 << below(12));
     schedule.spread_over(below(200), trial % 2, std::accumulate(sizes.begin(), sizes.end(), 0));

@@ -1,4 +1,4 @@
-// From a warp's sums to global memory, 16 rows at a time: scale, add c and the bias, activate, round, store.
+// From a warp's accumulator to global memory, subtile by subtile: scale, add c and the bias, activate, round.
 #pragma once
 
 #include "grouped_gemm/epilogue.cuh"
@@ -7,14 +7,14 @@
 namespace jfa::grouped::sm80 {
 
 // Its panels start at the warp's first column.
-using Window = ChunkWindow<Panels>;
+using Window = SubtileWindow<Panels>;
 
 template <class Out>
-__device__ __forceinline__ void store_chunk(const Chunk& chunk, Out* matrix, const Window& window) {
+__device__ __forceinline__ void store_subtile(const Subtile& subtile, Out* matrix, const Window& window) {
 #pragma unroll
   for (int i = 0; i < kPanels * 2; ++i) {
     const int panel = i / 2, r = i % 2, row = fragment_row(r);
-    const Fragment<kWarpColumns>& values = chunk[panel];
+    const Fragment<kWarpColumns>& values = subtile[panel];
     Out* start = matrix + window.index(panel, row, 0);
     const int room = row < window.rows ? window.room[panel] : 0;
     if constexpr (std::is_same_v<Out, float>) {
@@ -25,32 +25,32 @@ __device__ __forceinline__ void store_chunk(const Chunk& chunk, Out* matrix, con
         if (fragment_column(c) < room) store_vector(start + fragment_column(c), pair);
       }
     } else {
-      // The quad trades its pairs of columns, so that each thread has a run of eight.
+      // The quad trades its pairs of columns, so that each thread has a vector of eight.
       static_assert(kWarpColumns == 4 * 8);
       auto word = [&](int j) { return pack_pair<Out>(values(r, 2 * j), values(r, 2 * j + 1)); };
-      const uint4 run = quad_transpose({word(0), word(1), word(2), word(3)});
-      if (const int column = lane_index() % 4 * 8; column < room) store_vector(start + column, run);
+      const uint4 vector = quad_transpose({word(0), word(1), word(2), word(3)});
+      if (const int column = lane_index() % 4 * 8; column < room) store_vector(start + column, vector);
     }
   }
 }
 
 template <class C>
-__device__ __forceinline__ void write_tile(Sums& sums, const Params& params, const Tile& tile) {
+__device__ __forceinline__ void write_tile(Accumulator& accumulator, const Params& params, const Tile& tile) {
   using Element = typename C::Element;
-  Panels panels(params, tile.strip);
+  Panels panels(params, tile.n_tile);
   panels.first_column += warp_first_column();
   Window window{
-      .first_row = (C::kOuter ? int64_t{tile.group} * params.k : 0) + tile.first_row + warp_first_row(),
+      .first_row = (C::kIsWgrad ? int64_t{tile.group} * params.k : 0) + tile.first_row + warp_first_row(),
       .rows = tile.rows - warp_first_row(),
       .width = preactivation_width(params),
       .panels = panels,
       .room = {panels.room(params, 0), panels.room(params, 1)},
   };
 
-  const float alpha = params.alpha && tile.terms > 0 ? params.alpha[tile.group] : 1;
-  const float beta = !C::kOuter && params.beta ? params.beta[tile.group] : 0;
+  const float alpha = params.alpha && tile.gemm_k > 0 ? params.alpha[tile.group] : 1;
+  const float beta = !C::kIsWgrad && params.beta ? params.beta[tile.group] : 0;
   float bias[kPanels][kWarpColumns / 4] = {};
-  if (!C::kOuter && params.bias.data) {
+  if (!C::kIsWgrad && params.bias.data) {
 #pragma unroll
     for (int i = 0; i < kPanels * kWarpColumns / 4; ++i) {
       const int panel = i % kPanels, c = i / kPanels;
@@ -61,19 +61,20 @@ __device__ __forceinline__ void write_tile(Sums& sums, const Params& params, con
 
 #pragma unroll 1
   for (; window.rows > 0; window.rows -= kRowUnit, window.first_row += kRowUnit) {
-    Chunk chunk;
-    for_each_value(chunk, [&](float& value, int panel, int r, int c) {
-      value = fmaf(alpha, sums[0][panel](r, c), bias[panel][c]);
+    Subtile subtile;
+    for_each_value(subtile, [&](float& value, int panel, int r, int c) {
+      value = fmaf(alpha, accumulator[0][panel](r, c), bias[panel][c]);
       // Registers take only constant indices, so the later units move up.
 #pragma unroll
-      for (int unit = 1; unit < kMaxUnits; ++unit) sums[unit - 1][panel](r, c) = sums[unit][panel](r, c);
+      for (int unit = 1; unit < kMaxUnits; ++unit)
+        accumulator[unit - 1][panel](r, c) = accumulator[unit][panel](r, c);
     });
-    finish_chunk<C>(
-        chunk, params, params.activation, beta, window,
+    finish_subtile<C>(
+        subtile, params, params.activation, beta, window,
         [](int r, int c) { return Place{fragment_row(r), fragment_column(c)}; },
         [&](void* matrix, const Window& where) {
-          params.out.is_float32 ? store_chunk(chunk, static_cast<float*>(matrix), where)
-                                : store_chunk(chunk, static_cast<Element*>(matrix), where);
+          params.out.is_float32 ? store_subtile(subtile, static_cast<float*>(matrix), where)
+                                : store_subtile(subtile, static_cast<Element*>(matrix), where);
         });
   }
 }

@@ -7,119 +7,92 @@
 
 #include "arch/sm90/pipeline.cuh"
 #include "arch/sm90/wgmma.cuh"
+#include "grouped_gemm/sm90/cluster_tile_queue.cuh"
 #include "grouped_gemm/tile.cuh"
 
 namespace jfa::grouped::sm90 {
 
 using namespace jfa::sm90;
 
-constexpr int kClusterBlocks = 2;  // They take the same rows of one strip, and each loads half of them.
-constexpr int kConsumers = 2;      // Warpgroups that take turns at the tensor cores.
+constexpr int kClusterCtas = 2;  // They share a tile's rows, and each multicasts half of lhs.
+constexpr int kConsumers = 2;    // Warpgroups that ping-pong at the tensor cores.
 constexpr int kThreads = (1 + kConsumers) * kWarpgroupThreads;
 
 constexpr int kPanelColumns = kWgmmaRows;
-constexpr int kStepTerms = kBoxWidth;  // How much of the sum one stage holds,
-constexpr int kSliceTerms = 16;        // and one WGMMA.
-constexpr int kSlices = kStepTerms / kSliceTerms;
-constexpr int kStagedChunks = 3;  // For each consumer.
-constexpr int kChunkRows = 16;    // The epilogue's unit of work.
+constexpr int kStageK = kBoxWidth;  // How much of GEMM-K one stage holds,
+constexpr int kSliceK = 16;         // and a slice of it: one WGMMA's.
+constexpr int kSlices = kStageK / kSliceK;
+constexpr int kStagedSubtiles = 3;  // For each consumer.
+constexpr int kSubtileRows = 16;    // The epilogue's unit of work.
 
-// A thread's share of some rows of a block's columns. The fragments are transposed: in value (r, c), r picks
+// A thread's share of some rows of a CTA's columns. The fragments are transposed: in value (r, c), r picks
 // one of the thread's two output columns in the panel, and c one of its rows.
 template <int Rows>
-using Sums = Fragment<Rows>[kPanels];
+using Accumulator = Fragment<Rows>[kPanels];
 
 // `General` adds `c` and float32 output, whose epilogue needs more registers.
-template <class Element_, Form Form_, bool General>
+template <class Element_, Pass Pass_, bool General>
 struct Config {
   using Element = Element_;
-  static constexpr Form kForm = Form_;
-  static constexpr bool kOuter = kForm == Form::kOuterProduct;
+  static constexpr Pass kPass = Pass_;
+  static constexpr bool kIsWgrad = kPass == Pass::kWgrad;
   static constexpr bool kGeneral = General, kUsesTanh = !General;
 
-  // A thread holds one sum for each row, and the epilogue needs some 40 registers more. An outer product's
-  // rows are contiguous in lhs, so they come in whole boxes.
-  static constexpr int kMaxRows = General && !kOuter ? 160 : 192;
-  static constexpr int kRowUnit = kOuter ? kBoxWidth : General ? 32 : 16;
+  // A thread holds one accumulator register for each row, and the epilogue needs some 40 more. Wgrad's tile
+  // rows are contiguous in lhs, so they come in whole TMA boxes.
+  static constexpr int kMaxRows = General && !kIsWgrad ? 160 : 192;
+  static constexpr int kRowUnit = kIsWgrad ? kBoxWidth : General ? 32 : 16;
   static constexpr int kHeights = kMaxRows / kRowUnit;
   static constexpr int kStages = 5;
-  static constexpr int kConsumerRegisters = kOuter ? 232 : 240;
-  static constexpr int kProducerRegisters = kOuter ? 40 : 24;
+  // Wgrad's producer has more coordinates to keep, and its epilogue less to do.
+  static constexpr int kConsumerRegisters = kIsWgrad ? 232 : 240;
+  static constexpr int kProducerRegisters = kIsWgrad ? 40 : 24;
+
+  static_assert(sizeof(Element) == 2, "Boxes, descriptors and STSM all count 16-bit elements.");
+  static_assert(kMaxRows % kRowUnit == 0 && kMaxRows <= 256, "Every height must be a shape of WGMMA.");
+  static_assert(kRowUnit % kSubtileRows == 0, "The epilogue takes whole subtiles.");
+  static_assert(kRowUnit % (8 * kClusterCtas) == 0, "Each CTA multicasts whole swizzle atoms of 8 rows.");
+  static_assert(!kIsWgrad || kRowUnit == kBoxWidth, "Wgrad loads one box for each unit of rows.");
+  static_assert(kStages >= 2, "The mainloop waits for a stage before it releases the one before.");
+  static_assert((kProducerRegisters + kConsumers * kConsumerRegisters) * kWarpgroupThreads <= 64 * 1024);
 
   struct Stage {
     SharedMatrix<Element, kBoxWidth, kBoxWidth> rhs[kPanels];
-    std::conditional_t<kOuter, SharedMatrix<Element, kStepTerms, kMaxRows>,
-                       SharedMatrix<Element, kMaxRows, kStepTerms>>
+    std::conditional_t<kIsWgrad, SharedMatrix<Element, kStageK, kMaxRows>,
+                       SharedMatrix<Element, kMaxRows, kStageK>>
         lhs;
   };
 };
 
-// Carries tiles from the cluster's scheduler to every other role in both blocks. It needs no "empty"
-// barriers: each tile takes at least one stage, so no reader falls further behind than the rings allow.
-class TileQueue {
- public:
-  static constexpr int kSlots = 16;
+// A subtile on its way from a warpgroup's registers to global memory. It is swizzled as TMA expects.
+struct alignas(1024) StagedSubtile {
+  uint4 vectors[kPanels][kSubtileRows][kPanelColumns / 8];
 
-  __device__ void init() {
-    for (auto& barrier : full_) barrier.init(1);
-  }
-
-  __device__ void publish(uint32_t turn, const Tile& tile) {
-    const uint32_t slot = turn % kSlots;
-    const uint32_t address = cute::cast_smem_ptr_to_uint(&tiles_[slot]);
-    const uint32_t barrier = cute::cast_smem_ptr_to_uint(&full_[slot]);
-#pragma unroll
-    for (int block = 0; block < kClusterBlocks; ++block) {
-      full_[slot].arrive_and_expect_tx(sizeof(Tile), block);
-#pragma unroll
-      for (int i = 0; i < sizeof(Tile) / sizeof(int); ++i) {
-        cute::store_shared_remote(reinterpret_cast<const int*>(&tile)[i], address + i * sizeof(int), barrier,
-                                  block);
-      }
-    }
-  }
-
-  // By a whole warp, which can then keep the tile in uniform registers.
-  __device__ Tile read(uint32_t turn) {
-    full_[turn % kSlots].wait(turn / kSlots % 2);
-    const Tile tile = tiles_[turn % kSlots];
-    return {warp_uniform(tile.group), warp_uniform(tile.strip),      warp_uniform(tile.first_row),
-            warp_uniform(tile.rows),  warp_uniform(tile.first_term), warp_uniform(tile.terms)};
-  }
-
- private:
-  Tile tiles_[kSlots];
-  cutlass::arch::ClusterTransactionBarrier full_[kSlots];
-};
-
-// A chunk on its way from a warpgroup's registers to global memory. It is swizzled as TMA expects.
-struct alignas(1024) StagedChunk {
-  uint4 runs[kPanels][kChunkRows][kPanelColumns / 8];
-
-  // 8 columns.
-  __device__ uint4& run(int panel, int row, int index) { return runs[panel][row][index ^ row % 8]; }
+  // 16 bytes: 8 columns.
+  __device__ uint4& vector(int panel, int row, int index) { return vectors[panel][row][index ^ row % 8]; }
 };
 
 template <class C>
 struct Shared {
   typename C::Stage stages[C::kStages];
-  StagedChunk staging[kConsumers][kStagedChunks];
-  Pipeline<kStagedChunks> staging_rings[kConsumers];
-  Pipeline<C::kStages> ring;
-  TileQueue queue;
+  StagedSubtile staging[kConsumers][kStagedSubtiles];
+  Pipeline<kStagedSubtiles> staging_pipelines[kConsumers];
+  Pipeline<C::kStages> pipeline;
+  ClusterTileQueue<kClusterCtas> queue;
   cutlass::arch::ClusterBarrier next_tile_wanted;
-  cutlass::arch::ClusterBarrier tensor_cores_free[kConsumers];
+  cutlass::arch::ClusterBarrier ping_pong[kConsumers];
 
-  // How far the scheduler can get ahead of a storer, with tiles of one step and one chunk.
-  static_assert(TileQueue::kSlots >= C::kStages + (1 + kStagedChunks) * kConsumers + 3);
+  // The queue must hold every tile between the scheduler and the slowest store warp. They are most with tiles
+  // of one step and one subtile: one in each stage, consumer and staged subtile, and three in other hands.
+  static_assert(decltype(queue)::kCapacity >= C::kStages + (1 + kStagedSubtiles) * kConsumers + 3);
 };
 
-// An empty group's outer product takes one step, over zeros.
-__device__ inline int count_steps(const Tile& tile) { return (larger(tile.terms, 1) - 1) / kStepTerms + 1; }
+// A step of the mainloop takes one stage. An empty group's wgrad takes one step, over zeros.
+__device__ inline int count_steps(const Tile& tile) { return (larger(tile.gemm_k, 1) - 1) / kStageK + 1; }
 
 struct Panels : PanelPair<kPanelColumns> {
   __device__ Panels(const Params& params, const Tile& tile)
-      : PanelPair(params, tile.strip * kClusterBlocks + cute::block_rank_in_cluster()) {}
+      : PanelPair(params, tile.n_tile * kClusterCtas + cute::block_rank_in_cluster()) {}
 };
 
 }  // namespace jfa::grouped::sm90

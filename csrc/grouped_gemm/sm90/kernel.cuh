@@ -1,43 +1,60 @@
-// The grouped product for Hopper: one persistent kernel for the forward pass and both gradients.
+// The grouped GEMM for Hopper: one persistent, warp-specialised kernel for forward, dgrad and wgrad. A
+// cluster of two CTAs works on one tile, each CTA on half of its columns.
 //
-//   scheduler   one thread a cluster   draws a ticket and tells both blocks which tile it stands for
-//   loader      one warp a block       keeps the ring of stages full with TMA
-//   consumers   two warpgroups         take alternate tiles: one multiplies while the other finishes
-//   storers     a warp for each        take the finished rows to global memory with TMA
+//   role         who                  does                             waits for
+//   scheduler    warp 1 of CTA 0,     claims a work index, and puts    CTA 0's producer to begin the tile
+//                one thread           its tile in both CTAs' queues    before (next_tile_wanted)
+//   producer     warp 0               fills the stages with TMA        both CTAs' consumers to release a
+//                                                                      stage (pipeline)
+//   consumers    warpgroups 1 and 2   take alternate tiles: one runs   both producers' copies (pipeline); the
+//                                     its mainloop while the other     other's last WGMMA to be issued
+//                                     runs its epilogue                (ping_pong); its store warp to release
+//                                                                      a subtile (staging_pipelines)
+//   store warps  warps 2 and 3, one   write staged subtiles to global  its consumer to commit a subtile
+//                for each consumer    memory, if the output is 16-bit  (staging_pipelines)
+//   zeroing      warp 1 of CTA 1      zeroes the rows of no group,     nobody
+//                                     except in wgrad
 //
-// Tiles differ in cost, which is why tickets are drawn and not dealt out. Each tile is summed by one
-// warpgroup in a fixed order, so the results do not depend on who draws what.
+// All first wait for group_starts_kernel. Producer, consumers and store warps also wait for the scheduler to
+// name each tile (queue).
+//
+// Tiles differ in cost, so clusters claim them from a counter. Each output is summed by one warpgroup in a
+// fixed order, so the results do not depend on who claims what.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
 
-#include "grouped_gemm/plan.cuh"
 #include "grouped_gemm/sm90/epilogue.cuh"
 #include "grouped_gemm/sm90/mainloop.cuh"
 #include "grouped_gemm/sm90/stores.cuh"
 
 namespace jfa::grouped::sm90 {
 
+// The warps of warpgroup 0.
+enum WarpRole { kProducerWarp, kSchedulerWarp, kFirstStoreWarp };
+static_assert(kFirstStoreWarp + kConsumers == kWarpgroupWarps);
+
 template <class C>
-__device__ __forceinline__ void schedule_tiles(const Schedule& schedule, const Plan& plan,
+__device__ __forceinline__ void schedule_tiles(const Schedule& schedule, const GroupStarts& starts,
                                                Shared<C>& shared) {
-  int ticket = blockIdx.x / kClusterBlocks;
-  for (uint32_t turn = 0;; ++turn) {
+  int work_index = blockIdx.x / kClusterCtas;
+  for (uint32_t nth_tile = 0;; ++nth_tile) {
     const Tile tile =
-        C::kOuter ? schedule.outer_product_tile(plan, ticket) : schedule.product_tile(plan, ticket);
-    shared.queue.publish(turn, tile);
+        C::kIsWgrad ? schedule.wgrad_tile(starts, work_index) : schedule.forward_tile(starts, work_index);
+    shared.queue.commit(nth_tile, tile);
     if (tile.rows == 0) return;
-    // Only one tile ahead of the loader, so that tiles with neighbouring tickets run together and meet in L2.
-    shared.next_tile_wanted.wait(turn % 2);
-    ticket = atomicAdd(plan.tickets_drawn, 1);
+    // Stays one tile ahead of the producer, so that neighbouring tiles run at the same time and share L2.
+    shared.next_tile_wanted.wait(nth_tile % 2);
+    work_index = atomicAdd(starts.next_work_index, 1);
   }
 }
 
 template <class C>
-__device__ __forceinline__ void load_tiles(const Params& params, const Loads<C>& loads, Shared<C>& shared) {
+__device__ __forceinline__ void produce_tiles(const Params& params, const Loads<C>& loads,
+                                              Shared<C>& shared) {
   uint32_t item = 0;
-  for (uint32_t turn = 0;; ++turn) {
-    const Tile tile = shared.queue.read(turn);
+  for (uint32_t nth_tile = 0;; ++nth_tile) {
+    const Tile tile = shared.queue.read(nth_tile);
     if (tile.rows == 0) return;
     if (cute::block_rank_in_cluster() == 0 && cute::elect_one_sync()) shared.next_tile_wanted.arrive();
     const Panels panels(params, tile);
@@ -45,8 +62,8 @@ __device__ __forceinline__ void load_tiles(const Params& params, const Loads<C>&
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ++item) {
       if (cute::elect_one_sync()) {
-        uint64_t* barrier = shared.ring.acquire_for_copy(item, count_stage_bytes<C>(tile));
-        loads.start(shared.stages[shared.ring.stage(item)], barrier, tile, panels, step);
+        uint64_t* barrier = shared.pipeline.acquire_for_copy(item, count_stage_bytes<C>(tile));
+        loads.start(shared.stages[shared.pipeline.stage(item)], barrier, tile, panels, step);
       }
       __syncwarp();
     }
@@ -54,23 +71,23 @@ __device__ __forceinline__ void load_tiles(const Params& params, const Loads<C>&
 }
 
 template <class C>
-__device__ __forceinline__ void compute_tiles(const Params& params, Shared<C>& shared, int consumer) {
+__device__ __forceinline__ void consume_tiles(const Params& params, Shared<C>& shared, int consumer) {
   Epilogue<C> epilogue(params, shared, consumer);
   uint32_t item = 0;
-  for (uint32_t turn = 0;; ++turn) {
-    const Tile tile = shared.queue.read(turn);
+  for (uint32_t nth_tile = 0;; ++nth_tile) {
+    const Tile tile = shared.queue.read(nth_tile);
     if (tile.rows == 0) return;
-    if (turn % kConsumers == consumer) {
+    if (nth_tile % kConsumers == consumer) {
       epilogue.prepare(tile);
-      // Waits for the other consumer's turn before this one. A new barrier lets the very first turn through.
-      shared.tensor_cores_free[consumer].wait((turn - 1) / kConsumers % 2);
+      // Waits for the other consumer's mainloop on the tile before. A new barrier lets tile 0 through.
+      shared.ping_pong[consumer].wait((nth_tile - 1) / kConsumers % 2);
       // WGMMA's shape is part of the instruction, so each height has its own code. That includes the
-      // epilogue: when sums of different lengths meet in shared code, ptxas spills them or serialises every
-      // WGMMA.
+      // epilogue: when accumulators of different lengths reach common code, ptxas spills them or serialises
+      // every WGMMA.
       as_constant<1, C::kHeights>(divide_up(tile.rows, C::kRowUnit), [&](auto units) {
-        Sums<units * C::kRowUnit> sums;
-        sum_tile(sums, shared, consumer, tile, item);
-        epilogue.write(sums, tile);
+        Accumulator<units * C::kRowUnit> accumulator;
+        run_mainloop(accumulator, shared, consumer, tile, item);
+        epilogue.write(accumulator, tile);
       });
     }
     item += count_steps(tile);
@@ -78,79 +95,48 @@ __device__ __forceinline__ void compute_tiles(const Params& params, Shared<C>& s
 }
 
 template <class C>
-__global__ void __cluster_dims__(kClusterBlocks) __launch_bounds__(kThreads, 1)
+__global__ void __cluster_dims__(kClusterCtas) __launch_bounds__(kThreads, 1)
     grouped_gemm_kernel(const __grid_constant__ Params params, const __grid_constant__ Schedule schedule,
                         const __grid_constant__ Loads<C> loads, const __grid_constant__ Stores<C> stores) {
   extern __shared__ __align__(1024) char shared_bytes[];
   auto& shared = *reinterpret_cast<Shared<C>*>(shared_bytes);
-  const Plan plan(params.plan, params.groups);
+  const GroupStarts starts(params.workspace, params.groups);
 
   if (threadIdx.x == 0) {
-    // Both blocks write into each stage, so both must release it.
-    shared.ring.init(kClusterBlocks * kWarpgroupWarps);
-    for (auto& ring : shared.staging_rings) ring.init(1, kWarpgroupWarps);
+    // Both CTAs write into each stage, so both must release it.
+    shared.pipeline.init(kClusterCtas * kWarpgroupWarps);
+    for (auto& pipeline : shared.staging_pipelines) pipeline.init(1, kWarpgroupWarps);
     shared.queue.init();
     shared.next_tile_wanted.init(1);
-    for (auto& barrier : shared.tensor_cores_free) barrier.init(kWarpgroupWarps);
+    for (auto& barrier : shared.ping_pong) barrier.init(kWarpgroupWarps);
     cutlass::arch::fence_barrier_init();
   }
   cute::cluster_sync();
-  asm volatile("griddepcontrol.wait;" ::: "memory");  // For the plan.
+  asm volatile("griddepcontrol.wait;" ::: "memory");  // For group_starts_kernel.
 
   const int warp = warp_index();
   if (warp < kWarpgroupWarps) {
     cutlass::arch::warpgroup_reg_dealloc<C::kProducerRegisters>();
-    if (warp == 0) {
-      load_tiles(params, loads, shared);
-    } else if (warp > 1) {
-      store_tiles(params, stores, shared, warp - 2);
+    if (warp == kProducerWarp) {
+      produce_tiles(params, loads, shared);
+    } else if (warp > kSchedulerWarp) {
+      store_tiles(params, stores, shared, warp - kFirstStoreWarp);
     } else if (cute::block_rank_in_cluster() == 0) {
-      if (cute::elect_one_sync()) schedule_tiles(schedule, plan, shared);
-    } else if constexpr (!C::kOuter) {
-      // The other block has no scheduler, and so a warp to spare.
-      zero_ungrouped_rows(params, plan, blockIdx.x / kClusterBlocks * kWarpThreads + lane_index(),
-                          gridDim.x / kClusterBlocks * kWarpThreads);
+      if (cute::elect_one_sync()) schedule_tiles(schedule, starts, shared);
+    } else if constexpr (!C::kIsWgrad) {
+      // The other CTA has no scheduler, and so a warp to spare.
+      zero_ungrouped_rows(params, starts, blockIdx.x / kClusterCtas * kWarpThreads + lane_index(),
+                          gridDim.x / kClusterCtas * kWarpThreads);
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<C::kConsumerRegisters>();
-    compute_tiles(params, shared, warp / kWarpgroupWarps - 1);
+    consume_tiles(params, shared, warp / kWarpgroupWarps - 1);
   }
 
-  // A block's shared memory must outlive the other's last signal to it.
+  // A CTA's shared memory must outlive the other's last signal to it.
   __syncwarp();
   cute::cluster_arrive_relaxed();
   cute::cluster_wait();
-}
-
-template <class C>
-cudaError_t launch_grouped_gemm(const Params& params, cudaStream_t stream) {
-  static_assert(sizeof(Shared<C>) <= kMaxSharedBytes);
-  int multiprocessors;
-  JFA_RETURN_IF_ERROR(count_multiprocessors(multiprocessors));
-  Loads<C> loads;
-  JFA_RETURN_IF_ERROR(loads.describe(params));
-  Stores<C> stores;
-  JFA_RETURN_IF_ERROR(stores.describe(params));
-  const int clusters = multiprocessors / kClusterBlocks;
-  Schedule schedule{
-      .groups = params.groups,
-      .strips = divide_up(params.n, kClusterBlocks * Panels::block_columns(params.activation)),
-      .k = params.k,
-      .max_rows = C::kMaxRows,
-      .row_unit = C::kRowUnit,
-      .max_band = 12,
-  };
-  schedule.spread_over(clusters, C::kOuter, params.m);
-
-  JFA_RETURN_IF_ERROR(launch(plan_kernel, {.ctas = 1, .threads = kWarpThreads}, stream, params.group_sizes,
-                             params.m, schedule, clusters, Plan(params.plan, params.groups)));
-  const LaunchShape shape{
-      .ctas = clusters * kClusterBlocks,
-      .threads = kThreads,
-      .shared_bytes = sizeof(Shared<C>),
-      .overlaps_previous = true,
-  };
-  return launch(grouped_gemm_kernel<C>, shape, stream, params, schedule, loads, stores);
 }
 
 }  // namespace jfa::grouped::sm90

@@ -8,75 +8,72 @@
 
 namespace jfa::grouped::sm90 {
 
-constexpr uint16_t kWholeCluster = (1 << kClusterBlocks) - 1;
+constexpr uint16_t kWholeCluster = (1 << kClusterCtas) - 1;
 constexpr auto kNoCacheHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
 
-// The operands of out[M, N]. A tile may load rows of the next group: they reach only sums that are not
-// stored.
+// Forward and dgrad. A tile may load rows of the next group: they reach only outputs that are not stored.
 template <class C>
-struct ProductLoads {
+struct ForwardLoads {
   CUtensorMap rhs;
   CUtensorMap lhs[C::kHeights];  // A descriptor fixes its box, so each height has one.
 
   cudaError_t describe(const Params& params) {
     const int64_t k = params.k, n = preactivation_width(params);
-    const auto [inner, outer] = C::kForm == Form::kProduct ? std::pair(n, k) : std::pair(k, n);
+    const auto [inner, outer] = C::kPass == Pass::kForward ? std::pair(n, k) : std::pair(k, n);
     JFA_RETURN_IF_ERROR(make_tensor_map(
         rhs, params.rhs, {{inner, 1, kBoxWidth}, {outer, inner, kBoxWidth}, {params.groups, k * n, 1}}));
     for (int i = 0; i < C::kHeights; ++i) {
-      const int share = (i + 1) * C::kRowUnit / kClusterBlocks;
-      JFA_RETURN_IF_ERROR(make_tensor_map(lhs[i], params.lhs, {{k, 1, kStepTerms}, {params.m, k, share}}));
+      const int share = (i + 1) * C::kRowUnit / kClusterCtas;
+      JFA_RETURN_IF_ERROR(make_tensor_map(lhs[i], params.lhs, {{k, 1, kStageK}, {params.m, k, share}}));
     }
     return cudaSuccess;
   }
 
   __device__ void start(typename C::Stage& stage, uint64_t* barrier, const Tile& tile, Panels panels,
                         int step) const {
-    const int term = step * kStepTerms;
+    const int at_k = step * kStageK;
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       const int column = panels.column(panel);
-      const int2 at = C::kForm == Form::kProduct ? int2{column, term} : int2{term, column};
+      const int2 at = C::kPass == Pass::kForward ? int2{column, at_k} : int2{at_k, column};
       cute::SM90_TMA_LOAD_3D::copy(&rhs, barrier, kNoCacheHint, &stage.rhs[panel], at.x, at.y, tile.group);
     }
     const int units = divide_up(tile.rows, C::kRowUnit);
-    const int row = cute::block_rank_in_cluster() * units * (C::kRowUnit / kClusterBlocks);
+    const int row = cute::block_rank_in_cluster() * units * (C::kRowUnit / kClusterCtas);
     cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&lhs[units - 1], barrier, kWholeCluster, kNoCacheHint,
-                                           &stage.lhs.boxes[0][row * kBoxWidth], term, tile.first_row + row);
+                                           &stage.lhs.boxes[0][row * kBoxWidth], at_k, tile.first_row + row);
   }
 };
 
-// A group's sum seldom fills a whole number of steps, so the first step starts with this many zeros.
-__device__ inline int count_padding_terms(const Tile& tile) {
-  return count_steps(tile) * kStepTerms - tile.terms;
-}
+// In wgrad, GEMM-K seldom fills a whole number of steps, so the first step starts with this many zeros.
+__device__ inline int count_k_padding(const Tile& tile) { return count_steps(tile) * kStageK - tile.gemm_k; }
 
-// The operands of out[G, K, N]. Here a row of another group would be summed in, so it must load as zeros.
+// Wgrad. Here a row of another group would be summed in, so it must load as zeros.
 // Each operand is therefore described with its rows twice, as (column, row within a step, first row of the
 // step): a negative coordinate on the middle axis is out of bounds wherever the group starts.
 template <class C>
-struct OuterProductLoads {
-  static constexpr int kShare = kStepTerms / kClusterBlocks;
+struct WgradLoads {
+  static constexpr int kShare = kStageK / kClusterCtas;
   CUtensorMap rhs;
   CUtensorMap lhs;
 
   cudaError_t describe(const Params& params) {
-    auto by_steps = [&](CUtensorMap& map, const void* data, int64_t width, int terms) {
+    auto by_steps = [&](CUtensorMap& map, const void* data, int64_t width, int gemm_k) {
       return make_tensor_map(map, data,
-                             {{width, 1, kBoxWidth}, {kStepTerms, width, terms}, {params.m, width, 1}});
+                             {{width, 1, kBoxWidth}, {kStageK, width, gemm_k}, {params.m, width, 1}});
     };
-    JFA_RETURN_IF_ERROR(by_steps(rhs, params.rhs, params.n, kStepTerms));
+    JFA_RETURN_IF_ERROR(by_steps(rhs, params.rhs, params.n, kStageK));
     return by_steps(lhs, params.lhs, params.k, kShare);
   }
 
   __device__ void start(typename C::Stage& stage, uint64_t* barrier, const Tile& tile, Panels panels,
                         int step) const {
-    const int start = step * kStepTerms - count_padding_terms(tile);
-    const int within = smaller(start, 0), term = tile.first_term + larger(start, 0);
+    const int start = step * kStageK - count_k_padding(tile);
+    const int within = smaller(start, 0), at_k = tile.first_gemm_k + larger(start, 0);
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       cute::SM90_TMA_LOAD_3D::copy(&rhs, barrier, kNoCacheHint, &stage.rhs[panel], panels.column(panel),
-                                   within, term);
+                                   within, at_k);
     }
     const int share = cute::block_rank_in_cluster() * kShare;
 #pragma unroll
@@ -84,19 +81,18 @@ struct OuterProductLoads {
       if (box * kBoxWidth >= tile.rows) break;
       cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&lhs, barrier, kWholeCluster, kNoCacheHint,
                                              &stage.lhs.boxes[box][share * kBoxWidth],
-                                             tile.first_row + box * kBoxWidth, within + share, term);
+                                             tile.first_row + box * kBoxWidth, within + share, at_k);
     }
   }
 };
 
 template <class C>
-using Loads = std::conditional_t<C::kOuter, OuterProductLoads<C>, ProductLoads<C>>;
+using Loads = std::conditional_t<C::kIsWgrad, WgradLoads<C>, ForwardLoads<C>>;
 
-// What arrives in one block's stage, from both blocks' copies.
+// What arrives in one CTA's stage, from both CTAs' copies.
 template <class C>
 __device__ uint32_t count_stage_bytes(const Tile& tile) {
-  return (kPanels * kPanelColumns + round_up(tile.rows, C::kRowUnit)) * kStepTerms *
-         sizeof(typename C::Element);
+  return (kPanels * kPanelColumns + round_up(tile.rows, C::kRowUnit)) * kStageK * sizeof(typename C::Element);
 }
 
 }  // namespace jfa::grouped::sm90
