@@ -68,7 +68,7 @@ ffi::Error backward(cudaStream_t stream, ffi::RemainingArgs operands, ffi::Remai
     p.d_beta = buffers.required<float>("d_beta", ffi::F32, {length});
     p.d_initial_state = buffers.optional<float>("d_initial_state", ffi::F32, {dim, dim});
     p.errors = buffers.required<float>("errors", ffi::F32, {chunks, kChunk, dim});
-    p.d_writes = buffers.required<float>("d_writes", ffi::F32, {chunks, kChunk, dim});
+    p.solved_d_u = buffers.required<float>("d_writes", ffi::F32, {chunks, kChunk, dim});
     p.states = buffers.required<uint32_t>("states", ffi::BF16, {chunks, dim * dim});
     p.d_states = buffers.required<uint32_t>("d_states", ffi::BF16, {chunks, dim * dim});
     call.launch("kda_backward", stream);

@@ -5,14 +5,16 @@
 //
 //   A_ij = sum(k_i k_j D_ij), for i > j              P_ij = sum(q_i k_j D_ij), for i >= j
 //   E  = (I + A beta)^-1 (V - (K from the start) S)  each token's error, v - k S
-//   N  = beta E                                      what it writes
-//   O  = (Q from the start) S + P N
-//   S' = (S over the chunk) + (K to the end)^T N
+//   U  = beta E                                      the pseudo-values that the tokens write
+//   O  = (Q from the start) S + P U
+//   S' = (S over the chunk) + (K to the end)^T U
 //
-// where "from the start", "to the end" and "over the chunk" are decays. Going back,
+// where "from the start", "to the end" and "over the chunk" are decays. This is the WY form: with
+// W = beta (I + A beta)^-1 (K from the start), U is its value at S = 0, less W S. The kernels never store W.
+// They multiply S by its last factor, `w_keys`, and apply the inverse afterwards. Going back,
 //
-//   Y  = (I + beta A)^-T (P^T dO + (K to the end) dS')
-//   dV = beta Y,  d_beta = sum(Y E),  dP = dO N^T,  dA = -dV N^T
+//   dU = P^T dO + (K to the end) dS',  Y = (I + beta A)^-T dU
+//   dV = beta Y,  d_beta = sum(Y E),  dP = dO U^T,  dA = -dV U^T
 //   dS = (dS' over the chunk) + (Q from the start)^T dO - (K from the start)^T dV
 #pragma once
 
@@ -36,10 +38,10 @@ struct Params {
   int batch, heads, length;
   float scale;
   const void *q, *k, *v;       // [B, T, H, D]
-  const float* g;              // [B, T, H, D]: so low where a segment starts that its exp is 0.
+  const float* g;              // [B, T, H, D]: the log decay. Where a segment starts, its exp is 0.
   const float* beta;           // [B, T, H]
   const float* initial_state;  // [B, H, D, D]
-  float* matrices;             // Scratch, [B, H, chunks, kMatrices, C, C].
+  float* matrices;             // Workspace, [B, H, chunks, kMatrices, C, C].
 
   // The forward pass alone.
   void* out;
@@ -50,8 +52,8 @@ struct Params {
   const float* d_final_state;
   void *d_q, *d_k, *d_v;
   float *d_g, *d_beta, *d_initial_state;
-  float *errors, *d_writes;     // Scratch, [B, H, chunks, C, D]: E and Y.
-  uint32_t *states, *d_states;  // Scratch, [B, H, chunks, D * D / 2]: S and dS', in pairs of bfloat16.
+  float *errors, *solved_d_u;   // Workspace, [B, H, chunks, C, D]: E and Y.
+  uint32_t *states, *d_states;  // Workspace, [B, H, chunks, D * D / 2]: S and dS', in pairs of bfloat16.
 
   JFA_HOST_DEVICE int chunks() const { return divide_up(length, kChunk); }
 };

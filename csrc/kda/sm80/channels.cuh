@@ -15,7 +15,7 @@ struct Channel {
   float decay[kChunk];
 };
 
-// The place in shared memory where they land. Each warp copies its own channels, so it waits for no other.
+// A chunk's q, k and g in shared memory. Each warp copies its own channels, so it waits for no other.
 template <class Config>
 class alignas(16) ChannelBuffer {
   using Element = typename Config::Element;
@@ -23,33 +23,33 @@ class alignas(16) ChannelBuffer {
  public:
   template <bool WithQueries = true>
   __device__ __forceinline__ void start_loading(const Params& p, const Chunk<Config>& chunk, int channel) {
-    Group& group = groups_[channel / kWarpThreads];
+    WarpInputs& inputs = warps_[channel / kWarpThreads];
     const int first = channel / kWarpThreads * kWarpThreads;
-    if constexpr (WithQueries) start_copy(group.q, chunk, p.q, first);
-    start_copy(group.k, chunk, p.k, first);
-    start_copy(group.g, chunk, p.g, first);
+    if constexpr (WithQueries) start_copy(inputs.q, chunk, p.q, first);
+    start_copy(inputs.k, chunk, p.k, first);
+    start_copy(inputs.g, chunk, p.g, first);
     cute::cp_async_fence();
   }
 
   // Afterwards the warp may start loading again.
   template <bool WithQueries = true>
   __device__ __forceinline__ Channel take(const Params& p, int channel) const {
-    const Group& group = groups_[channel / kWarpThreads];
+    const WarpInputs& inputs = warps_[channel / kWarpThreads];
     cute::cp_async_wait<0>();
     __syncwarp();
     Channel x;
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
-      x.q[i] = WithQueries ? p.scale * float(group.q[i][lane_index()]) : 0.f;
-      x.k[i] = float(group.k[i][lane_index()]);
-      x.decay[i] = __expf(group.g[i][lane_index()]);
+      x.q[i] = WithQueries ? p.scale * float(inputs.q[i][lane_index()]) : 0.f;
+      x.k[i] = float(inputs.k[i][lane_index()]);
+      x.decay[i] = __expf(inputs.g[i][lane_index()]);
     }
     __syncwarp();
     return x;
   }
 
  private:
-  struct Group {
+  struct WarpInputs {
     Element q[kChunk][kWarpThreads], k[kChunk][kWarpThreads];
     float g[kChunk][kWarpThreads];
   };
@@ -57,19 +57,19 @@ class alignas(16) ChannelBuffer {
   template <class T>
   __device__ __forceinline__ static void start_copy(T (&to)[kChunk][kWarpThreads], const Chunk<Config>& chunk,
                                                     const void* array, int first_channel) {
-    using Run = cute::uint128_t;
-    constexpr int kRunLength = sizeof(Run) / sizeof(T), kLanes = kWarpThreads / kRunLength;
-    const int column = lane_index() % kLanes * kRunLength;
+    using Vector = cute::uint128_t;
+    constexpr int kVectorLength = sizeof(Vector) / sizeof(T), kLanes = kWarpThreads / kVectorLength;
+    const int column = lane_index() % kLanes * kVectorLength;
 #pragma unroll
     for (int first = 0; first < kChunk; first += kWarpThreads / kLanes) {
       const int i = first + lane_index() / kLanes;
       const T* from = chunk.template source<T>(array, i, first_channel + column);
-      cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<Run>::copy(*reinterpret_cast<const Run*>(from),
-                                                       reinterpret_cast<Run&>(to[i][column]), chunk.has(i));
+      cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<Vector>::copy(
+          *reinterpret_cast<const Vector*>(from), reinterpret_cast<Vector&>(to[i][column]), chunk.has(i));
     }
   }
 
-  Group groups_[Config::kDim / kWarpThreads];
+  WarpInputs warps_[Config::kDim / kWarpThreads];
 };
 
 }  // namespace jfa::kda::sm80

@@ -12,7 +12,10 @@ template <class Element_, int Dim>
 struct Config {
   using Element = Element_;
   static constexpr int kDim = Dim;
-  static_assert(Dim == 64 || Dim == 128);
+  static_assert(sizeof(Element) == 2, "Pairs of elements travel as 32-bit words.");
+  static_assert(Dim == 64 || Dim == 128,
+                "A scan's CTA takes 64 values, and Matrices has 128 threads for channels.");
+  static_assert(kChunk == kWarpThreads, "A lane stands for a token, in beta and in the inverses.");
 };
 
 template <class Shared>
@@ -35,8 +38,8 @@ __device__ void store_whole(void* to, Value value) {
   *static_cast<Bits*>(to) = bits;
 }
 
-// One chunk of one head. The last of a row is padded with zeros, which leave the state and every gradient
-// alone.
+// One chunk of one head. The last of a sequence is padded with zeros, which leave the state and every
+// gradient alone.
 template <class Config>
 class Chunk {
   static constexpr int kDim = Config::kDim;
@@ -46,10 +49,10 @@ class Chunk {
       : p_(p),
         count_(smaller(kChunk, p.length - index * kChunk)),
         first_token_((int64_t{batch} * p.length + index * kChunk) * p.heads + head),
-        slot_((int64_t{batch} * p.heads + head) * p.chunks() + index) {}
+        index_((int64_t{batch} * p.heads + head) * p.chunks() + index) {}
 
-  // For a grid with a block for each chunk. Heads come first, as they do in memory.
-  __device__ static Chunk of_block(const Params& p) {
+  // For a grid with a CTA for each chunk. Heads come first, as they do in memory.
+  __device__ static Chunk of_cta(const Params& p) {
     const int row = blockIdx.x / p.heads;
     return {p, row / p.chunks(), int(blockIdx.x % p.heads), row % p.chunks()};
   }
@@ -70,22 +73,22 @@ class Chunk {
     if (has(token)) store_whole(to, value);
   }
 
-  // Padding's does not matter, since its key is 0.
+  // A padding token gets the last token's, which has no effect, since its key is 0.
   __device__ float beta(int token) const { return *source<float, 1>(p_.beta, token); }
 
   __device__ float* matrix(Matrix which) const {
-    return p_.matrices + (slot_ * kMatrices + which) * (kChunk * kChunk);
+    return p_.matrices + (index_ * kMatrices + which) * (kChunk * kChunk);
   }
 
-  // A token's entries in `errors` or `d_writes`, which hold the padding too.
-  __device__ float* scratch_row(float* array, int token) const {
-    return array + slot_ * (kChunk * kDim) + token * kDim;
+  // A token's entries in `errors` or `solved_d_u`, which hold the padding too.
+  __device__ float* workspace_row(float* array, int token) const {
+    return array + index_ * (kChunk * kDim) + token * kDim;
   }
 
   // The words of an even channel and the next, for an even value and the next, in `states` or `d_states`.
   // They lie as [D / 8, D / 2, 8], so that both the warp that writes and the one that reads move whole lines.
   __device__ uint2* state_words(uint32_t* array, unsigned channel, unsigned value) const {
-    return reinterpret_cast<uint2*>(array + slot_ * (kDim * kDim / 2) +
+    return reinterpret_cast<uint2*>(array + index_ * (kDim * kDim / 2) +
                                     (channel / 8 * (kDim * 4) + value * 4 + channel % 8));
   }
 
@@ -98,7 +101,7 @@ class Chunk {
   const Params& p_;
   int count_;
   int64_t first_token_;  // Counts [B, T, H].
-  int64_t slot_;         // Counts [B, H, chunks].
+  int64_t index_;        // Counts [B, H, chunks].
 };
 
 }  // namespace jfa::kda::sm80

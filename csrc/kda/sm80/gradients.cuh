@@ -1,4 +1,4 @@
-// The gradients of q, k, v, g and beta, a block for each chunk, from what the two scans left.
+// The gradients of q, k, v, g and beta, a CTA for each chunk, from what the two scans left.
 //
 // The tensor cores first make the gradients of the scans' operands. Then each thread takes one channel back
 // through the decays, which needs no sum over threads.
@@ -16,29 +16,29 @@ struct Gradients {
   using Element = typename Config::Element;
   using Chunk = sm80::Chunk<Config>;
   static constexpr int kDim = Config::kDim;
-  static constexpr int kThreads = kDim, kWarps = kThreads / kWarpThreads, kMinBlocks = 2;
+  static constexpr int kThreads = kDim, kWarps = kThreads / kWarpThreads, kMinCtas = 2;
 
-  using TokenTile = Tile<kChunk, kDim, Sum::kOverColumns>;
-  using PairTile = Tile<kChunk, kChunk, Sum::kOverColumns>;
+  using TokenOperand = RightOperand<kChunk, kDim, Sum::kOverColumns>;
+  using PairOperand = RightOperand<kChunk, kChunk, Sum::kOverColumns>;
 
   struct Shared {
     union {
       struct {
-        TokenTile d_out, minus_d_v, writes;
+        TokenOperand d_out, minus_d_v, u;
       } by_value;
       // Of Q and K from the start, and of K to the end.
       struct {
-        TokenTile d_queries, d_erasers, d_keys;
+        TokenOperand d_queries, d_w_keys, d_keys;
       } by_channel;
     };
     ChannelBuffer<Config> inputs;
-    PairTile d_scores, d_coupling;  // dP and dA, not masked.
-    float d_decay[kDim];            // Of the decay over the chunk.
+    PairOperand d_scores, d_a;  // dP and dA, not masked.
+    float d_decay[kDim];        // Of the decay over the chunk.
   };
 
   __device__ static void run(const Params& p) {
     Shared& shared = shared_memory<Shared>();
-    const Chunk chunk = Chunk::of_block(p);
+    const Chunk chunk = Chunk::of_cta(p);
     prefetch_state(chunk, p.states), prefetch_state(chunk, p.d_states);
     shared.inputs.start_loading(p, chunk, threadIdx.x);
     load_tokens(p, shared, chunk);
@@ -48,7 +48,7 @@ struct Gradients {
     __syncthreads();
     const Channel x = shared.inputs.take(p, threadIdx.x);
     const float d_g = walk_back(shared, x);
-    __syncwarp();  // Or the compiler would keep all of dP and dA in registers for the second walk.
+    __syncwarp();  // Stops the compiler from keeping all of dP and dA in registers for the second walk.
     walk_forward(p, shared, chunk, x, d_g);
   }
 
@@ -67,21 +67,21 @@ struct Gradients {
     const int first = threadIdx.x / kLanes, value = threadIdx.x % kLanes * 4;
 
     // All loads come before the first store, which the compiler would not move them across.
-    float4 errors[kSteps], d_writes[kSteps];
+    float4 errors[kSteps], solved_d_u[kSteps];
     uint2 d_out[kSteps];
     float beta[kSteps];
 #pragma unroll
     for (int n = 0; n < kSteps; ++n) {
       const int i = first + n * kRowsAtOnce;
-      errors[n] = reinterpret_cast<const float4&>(chunk.scratch_row(p.errors, i)[value]);
-      d_writes[n] = reinterpret_cast<const float4&>(chunk.scratch_row(p.d_writes, i)[value]);
+      errors[n] = reinterpret_cast<const float4&>(chunk.workspace_row(p.errors, i)[value]);
+      solved_d_u[n] = reinterpret_cast<const float4&>(chunk.workspace_row(p.solved_d_u, i)[value]);
       d_out[n] = *reinterpret_cast<const uint2*>(chunk.template source<Element>(p.d_out, i, value));
       beta[n] = chunk.beta(i);
     }
 #pragma unroll
     for (int n = 0; n < kSteps; ++n) {
       const int i = first + n * kRowsAtOnce;
-      const float4 e = errors[n], y = d_writes[n];
+      const float4 e = errors[n], y = solved_d_u[n];
       const float b = beta[n];
       const auto operand = [](float factor, float4 x) -> float4 {
         return {for_tf32(factor * x.x), for_tf32(factor * x.y), for_tf32(factor * x.z),
@@ -91,7 +91,7 @@ struct Gradients {
       const float2 high = unpack_pair<Element>(chunk.has(i) ? d_out[n].y : 0);
       shared.by_value.d_out.template at<float4>(i, value) = {low.x, low.y, high.x, high.y};
       shared.by_value.minus_d_v.template at<float4>(i, value) = operand(-b, y);
-      shared.by_value.writes.template at<float4>(i, value) = operand(b, e);
+      shared.by_value.u.template at<float4>(i, value) = operand(b, e);
 
       float d_beta = e.x * y.x + e.y * y.y + e.z * y.z + e.w * y.w;
 #pragma unroll
@@ -109,13 +109,13 @@ struct Gradients {
 #pragma unroll 1
     for (int strip = warp_index(); strip < 4; strip += kWarps) {
       const int first = strip % 2 * kWarpRows;
-      const TokenTile& from = strip < 2 ? shared.by_value.d_out : shared.by_value.minus_d_v;
-      PairTile& to = strip < 2 ? shared.d_scores : shared.d_coupling;
+      const TokenOperand& from = strip < 2 ? shared.by_value.d_out : shared.by_value.minus_d_v;
+      PairOperand& to = strip < 2 ? shared.d_scores : shared.d_a;
       Fragment<kChunk> sums{};
 #pragma unroll
       for (int value = 0; value < kDim; value += 8) {
         const LeftPiece left{from.piece(first, value), from.piece(first + 8, value)};
-        add_product(sums, left, shared.by_value.writes, value);
+        add_product(sums, left, shared.by_value.u, value);
       }
       sums.for_each(
           [&](float sum, int r, int c) { to.at(first + fragment_row(r), fragment_column(c)) = sum; });
@@ -128,7 +128,7 @@ struct Gradients {
     return threadIdx.x / kWarpThreads * kWarpThreads + strip * kWarpRows + 2 * fragment_row(0);
   }
 
-  // Those channels of a saved state, for a run of values.
+  // Those channels of a saved state, for a range of values.
   struct StateSlice {
     static constexpr int kValues = 32;
     uint2 words[kStrips][kValues / 8];
@@ -152,7 +152,7 @@ struct Gradients {
   // goes straight to registers.
   __device__ __forceinline__ static void multiply_states(const Params& p, Shared& shared,
                                                          const Chunk& chunk) {
-    Fragment<kChunk> d_queries[kStrips]{}, d_erasers[kStrips]{}, d_keys[kStrips]{};
+    Fragment<kChunk> d_queries[kStrips]{}, d_w_keys[kStrips]{}, d_keys[kStrips]{};
     float d_decay[kStrips][2]{};
     StateSlice next(chunk, p.states, 0), d_next(chunk, p.d_states, 0);
 #pragma unroll 1
@@ -167,8 +167,8 @@ struct Gradients {
         for (int strip = 0; strip < kStrips; ++strip) {
           const LeftPiece state = slice.piece(strip, value), d_state = d_slice.piece(strip, value);
           add_product(d_queries[strip], state, shared.by_value.d_out, first + value);
-          add_product(d_erasers[strip], state, shared.by_value.minus_d_v, first + value);
-          add_product(d_keys[strip], d_state, shared.by_value.writes, first + value);
+          add_product(d_w_keys[strip], state, shared.by_value.minus_d_v, first + value);
+          add_product(d_keys[strip], d_state, shared.by_value.u, first + value);
 #pragma unroll
           for (int r = 0; r < 2; ++r) {
             d_decay[strip][r] += state.rows[r].x * d_state.rows[r].x;
@@ -184,68 +184,69 @@ struct Gradients {
       if (fragment_column(0) == 0) reinterpret_cast<float2&>(shared.d_decay[first_channel(strip)]) = sums;
 #pragma unroll
       for (int c = 0; c < kChunk / 4; ++c) {
-        const auto store = [&](TokenTile& to, const Fragment<kChunk>& from) {
+        const auto store = [&](TokenOperand& to, const Fragment<kChunk>& from) {
           to.template at<float2>(fragment_column(c), first_channel(strip)) = {from(0, c), from(1, c)};
         };
         store(shared.by_channel.d_queries, d_queries[strip]);
-        store(shared.by_channel.d_erasers, d_erasers[strip]);
+        store(shared.by_channel.d_w_keys, d_w_keys[strip]);
         store(shared.by_channel.d_keys, d_keys[strip]);
       }
     }
   }
 
-  // Gathers in `d_keys` what each key owes to the tokens after it and to the outgoing state. The incoming
-  // state is like a key before the first, and what it owes is the first token's d_g, which is returned.
+  // Gathers in `d_keys` each key's gradient through the later tokens and the outgoing state. The incoming
+  // state acts as a key before the first, and the same sum for it is the first token's d_g, which is
+  // returned.
   __device__ __forceinline__ static float walk_back(Shared& shared, const Channel& x) {
-    auto& [d_queries, d_erasers, d_keys] = shared.by_channel;
+    auto& [d_queries, d_w_keys, d_keys] = shared.by_channel;
     const int channel = threadIdx.x;
-    float owed[kChunk], d_g = shared.d_decay[channel];
+    float d_later[kChunk], d_g = shared.d_decay[channel];
 #pragma unroll
-    for (int j = 0; j < kChunk; ++j) owed[j] = d_keys.at(j, channel);
+    for (int j = 0; j < kChunk; ++j) d_later[j] = d_keys.at(j, channel);
 #pragma unroll
     for (int i = kChunk - 1; i >= 0; --i) {
       const auto pass_token = [&](float sum, float by_query, float by_key) {
         return fmaf(by_key, x.k[i], fmaf(by_query, x.q[i], sum)) * x.decay[i];
       };
-      d_keys.at(i, channel) = owed[i];
-      d_g = pass_token(d_g, d_queries.at(i, channel), d_erasers.at(i, channel));
+      d_keys.at(i, channel) = d_later[i];
+      d_g = pass_token(d_g, d_queries.at(i, channel), d_w_keys.at(i, channel));
 #pragma unroll
       for (int j = 0; j < i; ++j) {
-        owed[j] = pass_token(owed[j], shared.d_scores.at(i, j), shared.d_coupling.at(i, j));
+        d_later[j] = pass_token(d_later[j], shared.d_scores.at(i, j), shared.d_a.at(i, j));
       }
     }
     return d_g;
   }
 
-  // Adds what each token owes to the keys before it and to the incoming state, and writes the gradients.
+  // Adds each token's gradient through the earlier keys and the incoming state, and writes the results.
   //
   // A token's d_g sums the pairs whose decay spans it. The next token's gains the pairs that start here and
   // loses those that end here. A token's pair with itself stays out of both, or its rounding would drown the
   // rest under a steep decay.
   __device__ __forceinline__ static void walk_forward(const Params& p, Shared& shared, const Chunk& chunk,
                                                       const Channel& x, float d_g) {
-    auto& [d_queries, d_erasers, d_keys] = shared.by_channel;
+    auto& [d_queries, d_w_keys, d_keys] = shared.by_channel;
     const int channel = threadIdx.x;
     float keys[kChunk], from_start = 1.f;
 #pragma unroll
     for (int i = 0; i < kChunk; ++i) {
       if (!chunk.has(i)) return;
       from_start *= x.decay[i];
-      float d_q = d_queries.at(i, channel) * from_start, d_k = d_erasers.at(i, channel) * from_start;
+      float d_q = d_queries.at(i, channel) * from_start, d_k = d_w_keys.at(i, channel) * from_start;
 #pragma unroll
       for (int j = 0; j < i; ++j) {
         keys[j] *= x.decay[i];
         d_q += shared.d_scores.at(i, j) * keys[j];
-        d_k += shared.d_coupling.at(i, j) * keys[j];
+        d_k += shared.d_a.at(i, j) * keys[j];
       }
       keys[i] = x.k[i];
       if (x.decay[i] == 0.f) d_g = 0.f;  // Exactly, so that one segment's rounding stays out of the next.
 
-      const float owed = d_keys.at(i, channel), d_own = shared.d_scores.at(i, i);
+      const float d_later = d_keys.at(i, channel), d_own = shared.d_scores.at(i, i);
       chunk.template store<Element>(p.d_q, i, channel, Element(p.scale * (d_q + d_own * x.k[i])));
-      chunk.template store<Element>(p.d_k, i, channel, Element(d_k + owed + d_own * x.q[i]));
+      chunk.template store<Element>(p.d_k, i, channel, Element(d_k + d_later + d_own * x.q[i]));
       chunk.template store<float>(p.d_g, i, channel, d_g);
-      d_g += x.k[i] * (owed - d_k) - x.q[i] * d_q;
+      d_g += x.k[i] * (d_later - d_k) - x.q[i] * d_q;
     }
   }
 };

@@ -1,4 +1,4 @@
-// The scores and the inverses of every chunk, a block for each.
+// The scores and the inverses of every chunk, a CTA for each.
 //
 // A pair's decay differs by channel, so these sums are no matrix products unless the decay is split in two
 // factors, one of which can overflow. They are few enough for the CUDA cores, in float32.
@@ -11,10 +11,12 @@ namespace jfa::kda::sm80 {
 template <class Config>
 struct Matrices {
   static constexpr int kDim = Config::kDim;
-  static constexpr int kWarps = 4, kThreads = kWarps * kWarpThreads, kMinBlocks = 4;
+  static constexpr int kWarps = 4, kThreads = kWarps * kWarpThreads;
+  static constexpr int kMinCtas = 4;  // On an SM, which caps a thread at 128 registers.
 
   // Half a warp has 4 columns of P and A, and splits the channels among its lanes.
   static constexpr int kLanes = 16, kColumns = 4, kChannels = kDim / kLanes;
+  static_assert(kWarps * 2 * kColumns == kChunk && kChannels % 4 == 0 && kDim <= kThreads);
 
   struct alignas(16) Shared {
     union {
@@ -23,13 +25,13 @@ struct Matrices {
         float q[kChunk][kDim], k[kChunk][kDim], decay[kChunk][kDim];
       } rows;
     };
-    float coupling[kChunk][kChunk];  // A. Only what lies below the diagonal has a meaning.
+    float a[kChunk][kChunk];  // Only what lies below the diagonal has a meaning.
     float beta[kChunk];
   };
 
   __device__ static void run(const Params& p) {
     Shared& shared = shared_memory<Shared>();
-    const auto chunk = Chunk<Config>::of_block(p);
+    const auto chunk = Chunk<Config>::of_cta(p);
     const int channel = threadIdx.x;
     if (channel < kDim) shared.inputs.start_loading(p, chunk, channel);
     if (channel < kChunk) shared.beta[channel] = chunk.beta(channel);
@@ -45,7 +47,8 @@ struct Matrices {
     }
     __syncthreads();
 
-    // Early columns are longer. Rotating the roles spreads them over an SM's four schedulers.
+    // Early columns of a lower triangle are longer. Rotating the warps' roles from CTA to CTA spreads that
+    // work over an SM's four warp schedulers.
     const int role = (warp_index() + blockIdx.x + blockIdx.x / kWarps) % kWarps;
     sum_pairs(shared, role * 2 * kColumns, chunk.matrix(kScores));
     __syncthreads();
@@ -63,8 +66,8 @@ struct Matrices {
     __device__ void load(const float* row) {
 #pragma unroll
       for (int c = 0; c < kChannels; c += 4) {
-        const float4 run = reinterpret_cast<const float4*>(row + c * kLanes)[lane_index() % kLanes];
-        values[c] = run.x, values[c + 1] = run.y, values[c + 2] = run.z, values[c + 3] = run.w;
+        const float4 four = reinterpret_cast<const float4*>(row + c * kLanes)[lane_index() % kLanes];
+        values[c] = four.x, values[c + 1] = four.y, values[c + 2] = four.z, values[c + 3] = four.w;
       }
     }
 
@@ -101,7 +104,7 @@ struct Matrices {
       const float sum = sum_over_lanes(sums);
       const int j = first + lane / 2 % kColumns;
       if (lane % 2 == 0 && lane % kLanes < kLanes / 2) scores[i * kChunk + j] = j <= i ? sum : 0.f;
-      if (lane % 2 == 0 && lane % kLanes >= kLanes / 2) shared.coupling[i][j] = sum;
+      if (lane % 2 == 0 && lane % kLanes >= kLanes / 2) shared.a[i][j] = sum;
     }
   }
 
@@ -130,7 +133,7 @@ struct Matrices {
     for (int i = 0; i < kChunk; ++i) {
       float sum = 0.f;
 #pragma unroll
-      for (int j = 0; j < i; ++j) sum += shared.coupling[i][j] * solved[j];
+      for (int j = 0; j < i; ++j) sum += shared.a[i][j] * solved[j];
       const float entry = (i == lane_index() ? 1.f : 0.f) - (scales_rows ? shared.beta[i] : 1.f) * sum;
       solved[i] = (scales_rows ? 1.f : shared.beta[i]) * entry;
       inverse[i * kChunk + lane_index()] = entry;

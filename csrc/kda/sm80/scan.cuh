@@ -1,9 +1,13 @@
-// The state's passage through the chunks of a row, and its gradient's passage back. params.h has the
-// formulas.
+// The scan of the state over the chunks of a sequence, and of its gradient in reverse. params.h has the
+// formulas. The kernel is warp-specialised:
 //
-// The state's columns are independent. Each of four warps keeps 16 of them in registers, transposed, so every
-// product has its left operand in registers and no warp needs another's result. Meanwhile other warps, with a
-// thread for each channel, make the right operands of the next chunk.
+//   role       who                    does                               waits for
+//   consumers  warps 0 to 3           carry the state through a chunk    the producers to store its operands
+//   producers  the rest: a thread     make the next chunk's right        their own cp.async; the consumers to
+//              for each channel       operands, and store them           finish with the chunk before
+//
+// The state's columns are independent. Each consumer warp keeps 16 of them in registers, transposed, so every
+// product has its left operand in registers and no warp needs another's result.
 #pragma once
 
 #include "kda/sm80/channels.cuh"
@@ -11,44 +15,44 @@
 
 namespace jfa::kda::sm80 {
 
-enum class Pass {
+enum class ScanKind {
   kForward,  // Writes `out` and `final_state`.
   kReplay,   // The same states again, for the backward pass. Writes `errors` and `states`.
-  kReverse,  // Writes `d_writes`, `d_states` and `d_initial_state`.
+  kReverse,  // Writes `solved_d_u`, `d_states` and `d_initial_state`.
 };
 
-template <class Config, Pass Which>
+template <class Config, ScanKind Which>
 struct Scan {
   using Element = typename Config::Element;
   using Chunk = sm80::Chunk<Config>;
   static constexpr int kDim = Config::kDim;
-  static constexpr bool kReverse = Which == Pass::kReverse, kHasQueries = Which != Pass::kReplay;
+  static constexpr bool kReverse = Which == ScanKind::kReverse, kHasQueries = Which != ScanKind::kReplay;
   static constexpr Matrix kInverse = kReverse ? kBackwardInverse : kForwardInverse;
 
-  static constexpr int kBlockValues = 64, kBlocksPerHead = kDim / kBlockValues;
-  static constexpr int kStateThreads = kBlockValues / kWarpRows * kWarpThreads;
-  static constexpr int kThreads = kStateThreads + kDim, kMinBlocks = 1;
+  static constexpr int kCtaValues = 64, kCtasPerHead = kDim / kCtaValues;
+  static constexpr int kConsumerThreads = kCtaValues / kWarpRows * kWarpThreads;
+  static constexpr int kThreads = kConsumerThreads + kDim, kMinCtas = 1;
 
   // Going back transposes every product.
-  static constexpr Sum kReads = kReverse ? Sum::kOverRows : Sum::kOverColumns;
-  static constexpr Sum kWrites = kReverse ? Sum::kOverColumns : Sum::kOverRows;
+  static constexpr Sum kReadSum = kReverse ? Sum::kOverRows : Sum::kOverColumns;
+  static constexpr Sum kUpdateSum = kReverse ? Sum::kOverColumns : Sum::kOverRows;
 
   // One chunk's operands, since two would not fit on every GPU. The next chunk's wait in registers, and the
   // inputs of the one after that are on their way.
   struct Shared {
     ChannelBuffer<Config> inputs;
-    Tile<kChunk, kDim, kReads> queries;  // From the start.
-    Tile<kChunk, kDim, kReads> erasers;  // Minus the keys from the start.
-    Tile<kChunk, kDim, kWrites> keys;    // To the end.
-    Tile<kChunk, kChunk, kReads> scores;
-    // In two parts. When keys repeat, so do its entries, and their rounding errors would add up.
-    Tile<kChunk, kChunk, kReads> inverse, inverse_rest;
+    RightOperand<kChunk, kDim, kReadSum> queries;  // Decayed from the start.
+    RightOperand<kChunk, kDim, kReadSum> w_keys;   // Decayed from the start, and negated.
+    RightOperand<kChunk, kDim, kUpdateSum> keys;   // Decayed to the end.
+    RightOperand<kChunk, kChunk, kReadSum> scores;
+    // As a sum of two TF32 parts. When keys repeat, so do its entries, and rounding errors would add up.
+    RightOperand<kChunk, kChunk, kReadSum> inverse, inverse_rest;
     float decay[kDim];  // Over the chunk.
     float beta[kChunk];
   };
 
   __device__ static void run(const Params& p) {
-    if (warp_index() < kStateThreads / kWarpThreads) {
+    if (warp_index() < kConsumerThreads / kWarpThreads) {
       carry_state(p, shared_memory<Shared>());
     } else {
       make_operands(p, shared_memory<Shared>());
@@ -56,26 +60,30 @@ struct Scan {
   }
 
  private:
-  // Twice a chunk: when its operands may be written, and when they may be read. The two roles come from
-  // different places, which neither __syncthreads() nor any other aligned barrier allows.
-  __device__ static void meet() { asm volatile("barrier.sync 1, %0;" : : "n"(kThreads) : "memory"); }
+  enum Barrier { kOperandsBarrier = 1 };  // __syncthreads() has barrier 0.
+
+  // Twice a chunk: when its operands may be written, and when they may be read. The two roles arrive from
+  // different instructions, which neither __syncthreads() nor any other aligned barrier allows.
+  __device__ static void sync_roles() {
+    asm volatile("barrier.sync %0, %1;" : : "n"(int{kOperandsBarrier}), "n"(kThreads) : "memory");
+  }
 
   __device__ static Chunk chunk_at(const Params& p, int step) {
-    const int head = blockIdx.x / kBlocksPerHead;
+    const int head = blockIdx.x / kCtasPerHead;
     return {p, head / p.heads, head % p.heads, kReverse ? p.chunks() - 1 - step : step};
   }
 
   // A thread's share of a chunk's operands.
   struct Operands {
-    static constexpr int kRuns = kChunk * kChunk / 4 / kDim;
+    static constexpr int kVectors = kChunk * kChunk / 4 / kDim;
 
-    float queries[kChunk], erasers[kChunk], keys[kChunk], decay, beta;
-    float4 scores[kRuns], inverse[kRuns];
+    float queries[kChunk], w_keys[kChunk], keys[kChunk], decay, beta;
+    float4 scores[kVectors], inverse[kVectors];
 
     __device__ __forceinline__ void load_matrices(const Chunk& chunk, int channel) {
       beta = chunk.beta(lane_index());
 #pragma unroll
-      for (int n = 0; n < kRuns; ++n) {
+      for (int n = 0; n < kVectors; ++n) {
         scores[n] = reinterpret_cast<const float4*>(chunk.matrix(kScores))[n * kDim + channel];
         inverse[n] = reinterpret_cast<const float4*>(chunk.matrix(kInverse))[n * kDim + channel];
       }
@@ -86,7 +94,7 @@ struct Scan {
 #pragma unroll
       for (int i = 0, j = kChunk - 1; i < kChunk; ++i, --j) {
         from_start *= x.decay[i];
-        queries[i] = for_tf32(x.q[i] * from_start), erasers[i] = for_tf32(-x.k[i] * from_start);
+        queries[i] = for_tf32(x.q[i] * from_start), w_keys[i] = for_tf32(-x.k[i] * from_start);
         keys[j] = for_tf32(x.k[j] * to_end);
         to_end *= x.decay[j];
       }
@@ -97,13 +105,14 @@ struct Scan {
 #pragma unroll
       for (int i = 0; i < kChunk; ++i) {
         if constexpr (kHasQueries) shared.queries.at(i, channel) = queries[i];
-        shared.erasers.at(i, channel) = erasers[i], shared.keys.at(i, channel) = keys[i];
+        shared.w_keys.at(i, channel) = w_keys[i], shared.keys.at(i, channel) = keys[i];
       }
 #pragma unroll
-      for (int n = 0; n < kRuns; ++n) {
+      for (int n = 0; n < kVectors; ++n) {
         const unsigned entry = 4 * (n * kDim + channel);
-        const auto put = [&](auto& tile, float4 run, auto f) {
-          tile.template at<float4>(entry / kChunk, entry % kChunk) = {f(run.x), f(run.y), f(run.z), f(run.w)};
+        const auto put = [&](auto& operand, float4 four, auto f) {
+          operand.template at<float4>(entry / kChunk, entry % kChunk) = {f(four.x), f(four.y), f(four.z),
+                                                                         f(four.w)};
         };
         if constexpr (kHasQueries) put(shared.scores, scores[n], [](float x) { return for_tf32(x); });
         put(shared.inverse, inverse[n], [](float x) { return tf32_part(x); });
@@ -114,10 +123,10 @@ struct Scan {
     }
   };
 
-  // The loop turns between making and storing, or the compiler would move the one into the other, during
-  // which the state's warps wait.
+  // An iteration stores the operands that the one before made. If it did both for one chunk, the compiler
+  // would move the arithmetic between the two barriers, where the consumers wait for it.
   __device__ static void make_operands(const Params& p, Shared& shared) {
-    const int channel = threadIdx.x - kStateThreads;
+    const int channel = threadIdx.x - kConsumerThreads;
     const auto start_loading = [&](int step) {
       shared.inputs.template start_loading<kHasQueries>(p, chunk_at(p, step), channel);
     };
@@ -125,9 +134,9 @@ struct Scan {
     Operands operands{};
     for (int step = 0; step <= p.chunks(); ++step) {
       if (step > 0) {
-        meet();
+        sync_roles();
         operands.store(shared, channel);
-        meet();
+        sync_roles();
       }
       if (step == p.chunks()) break;
       operands.load_matrices(chunk_at(p, step), channel);
@@ -146,7 +155,7 @@ struct Scan {
   };
 
   __device__ static int first_value() {
-    return blockIdx.x % kBlocksPerHead * kBlockValues + threadIdx.x / kWarpThreads * kWarpRows +
+    return blockIdx.x % kCtasPerHead * kCtaValues + threadIdx.x / kWarpThreads * kWarpRows +
            2 * fragment_row(0);
   }
 
@@ -165,7 +174,7 @@ struct Scan {
   __device__ static void carry_state(const Params& p, Shared& shared) {
     const float* first = kReverse ? p.d_final_state : p.initial_state;
     float* last = kReverse ? p.d_initial_state : p.final_state;
-    const int64_t offset = int64_t{blockIdx.x / kBlocksPerHead} * (kDim * kDim) + first_value();
+    const int64_t offset = int64_t{blockIdx.x / kCtasPerHead} * (kDim * kDim) + first_value();
 
     State state{};
     if (first) {
@@ -177,11 +186,11 @@ struct Scan {
     PackedTokens next = load_tokens(p, chunk_at(p, 0));
     for (int step = 0; step < p.chunks(); ++step) {
       const Chunk chunk = chunk_at(p, step);
-      meet();
+      sync_roles();
       const Tokens tokens = unpack(chunk, next);
       next = load_tokens(p, chunk_at(p, smaller(step + 1, p.chunks() - 1)));
-      if constexpr (Which != Pass::kForward) save_state(chunk, state, kReverse ? p.d_states : p.states);
-      meet();
+      if constexpr (Which != ScanKind::kForward) save_state(chunk, state, kReverse ? p.d_states : p.states);
+      sync_roles();
       if constexpr (kReverse) {
         step_back(p, shared, chunk, tokens, state);
       } else {
@@ -200,42 +209,42 @@ struct Scan {
                                                       State& state) {
     const State rounded = for_tf32(state);
     Tokens residual{}, out{};
-    add_product(residual, rounded, shared.erasers);
+    add_product(residual, rounded, shared.w_keys);
     if constexpr (kHasQueries) add_product(out, rounded, shared.queries);
     residual.for_each([&](float& value, int r, int c) { value += values(r, c); });
-    const Tokens writes = solve(shared, chunk, residual, p.errors);
+    const Tokens u = solve(shared, chunk, residual, p.errors);
 
     if constexpr (kHasQueries) {
-      add_product(out, writes, shared.scores);
+      add_product(out, u, shared.scores);
       for_each_column(out, [&](float low, float high, int i) {
         chunk.template store<Element>(p.out, i, first_value(), pack_pair<Element>(low, high));
       });
     }
     scale_columns(state, shared.decay);
-    add_product(state, writes, shared.keys);
+    add_product(state, u, shared.keys);
   }
 
   __device__ __forceinline__ static void step_back(const Params& p, const Shared& shared, const Chunk& chunk,
                                                    const Tokens& d_out, State& d_state) {
-    Tokens d_writes{};
-    add_product(d_writes, for_tf32(d_state), shared.keys);
-    add_product(d_writes, d_out, shared.scores);
-    const Tokens d_values = solve(shared, chunk, d_writes, p.d_writes);
+    Tokens d_u{};
+    add_product(d_u, for_tf32(d_state), shared.keys);
+    add_product(d_u, d_out, shared.scores);
+    const Tokens d_values = solve(shared, chunk, d_u, p.solved_d_u);
     scale_columns(d_state, shared.decay);
     add_product(d_state, d_out, shared.queries);
-    add_product(d_state, d_values, shared.erasers);
+    add_product(d_state, d_values, shared.w_keys);
   }
 
   // Applies the inverse, which gives E or Y, and returns beta times that as an operand.
   __device__ __forceinline__ static Tokens solve(const Shared& shared, const Chunk& chunk, const Tokens& x,
-                                                 float* scratch) {
+                                                 float* saved) {
     const Tokens rounded = for_tf32(x);
     Tokens solved{};
     add_product(solved, rounded, shared.inverse_rest);
     add_product(solved, rounded, shared.inverse);
-    if constexpr (Which != Pass::kForward) {
+    if constexpr (Which != ScanKind::kForward) {
       for_each_column(solved, [&](float low, float high, int i) {
-        store_whole(chunk.scratch_row(scratch, i) + first_value(), float2{low, high});
+        store_whole(chunk.workspace_row(saved, i) + first_value(), float2{low, high});
       });
     }
     scale_columns(solved, shared.beta);

@@ -13,7 +13,7 @@
 
 namespace jfa::kda::sm80 {
 
-// The tensor cores drop the low 13 bits of an operand. After this, that rounds it to nearest.
+// Adds half a unit in the last place, so that dropping the low 13 bits, as the tensor cores do, rounds x.
 __device__ inline float for_tf32(float x) {
   return __uint_as_float(cutlass::tfloat32_t::round_half_ulp_truncate(x).raw());
 }
@@ -27,12 +27,12 @@ __device__ __forceinline__ Fragment<Columns> for_tf32(Fragment<Columns> x) {
 // What the tensor cores see of x.
 __device__ inline float tf32_part(float x) { return float(cutlass::tfloat32_t::bitcast(__float_as_uint(x))); }
 
-// Which axis of a tile its products sum over.
+// Which axis of a right operand its products sum over.
 enum class Sum { kOverColumns, kOverRows };
 
 // A right operand in shared memory. The padding keeps that direction's loads free of bank conflicts.
 template <int Rows, int Columns, Sum Over>
-struct alignas(16) Tile {
+struct alignas(16) RightOperand {
   static constexpr bool kOverColumns = Over == Sum::kOverColumns;
   static constexpr int kDepth = kOverColumns ? Columns : Rows, kWidth = kOverColumns ? Rows : Columns;
 
