@@ -104,13 +104,7 @@ def train_step(
     if recipe.max_grad_norm:
         grads = optax.tree.scale(jnp.minimum(1, recipe.max_grad_norm / grad_norm), grads)
     learning_rate = recipe.learning_rate_at(state.step)
-    adam = optax.ScaleByAdamState(state.adam_count, state.adam_mean, state.adam_variance)
-    directions, adam = optax.scale_by_adam(b2=0.95).update(grads, adam)
-    weights = {
-        name: weight - learning_rate * (directions[name] + _decay(name, recipe) * weight)
-        for name, weight in state.weights.items()
-    }
-    updated = state._replace(weights=weights, adam_count=adam.count, adam_mean=adam.mu, adam_variance=adam.nu)
+    updated = _apply_adamw(state, grads, learning_rate, recipe.weight_decay)
 
     metrics |= {"grad_norm": grad_norm, "learning_rate": learning_rate}
     if recipe.scale_loss:
@@ -119,8 +113,16 @@ def train_step(
     return updated._replace(step=state.step + 1), metrics
 
 
-def _decay(name: str, recipe: Recipe) -> float:
-    return recipe.weight_decay if name.endswith(("kernel", "embedding")) else 0.0
+def _apply_adamw(state: State, grads: Weights, learning_rate: jax.Array, weight_decay: float) -> State:
+    """`State` holds Adam's arrays under names of its own, so a checkpoint does not depend on optax's."""
+    decayed = {name: name.endswith(("kernel", "embedding")) for name in state.weights}
+    adamw = optax.adamw(learning_rate, b2=0.95, weight_decay=weight_decay, mask=decayed)
+    adamw_state = optax.tree.set(
+        adamw.init(state.weights), count=state.adam_count, mu=state.adam_mean, nu=state.adam_variance
+    )
+    updates, (adam, *_) = adamw.update(grads, adamw_state, state.weights)
+    weights = optax.apply_updates(state.weights, updates)
+    return state._replace(weights=weights, adam_count=adam.count, adam_mean=adam.mu, adam_variance=adam.nu)
 
 
 def _skip_overflow(before: State, after: State, finite: jax.Array) -> State:
