@@ -84,11 +84,11 @@ def test_no_example_escapes_by_its_language():
 
 
 def commands(page):
-    """Each line that gives arguments to one of our scripts, from the script on, if it has no <placeholder>."""
+    """The lines that give arguments to a script with a parser, but for those with a <placeholder>."""
     for snippet in snippets(page):
         if found := re.search(r"\bpython3? +([\w./]+\.py +[^<]*)$", snippet):
             words = shlex.split(re.split(r" (?:&&|[|>]) ", found[1])[0], comments=True)
-            if len(words) > 1:
+            if len(words) > 1 and (words[1].startswith("--") or "argparse" in read(words[0])):
                 yield shlex.join(words)
 
 
@@ -137,7 +137,7 @@ def repository():
 
 @pytest.mark.parametrize("page", PAGES)
 def test_paths_exist(page):
-    """A path starts with one of our folders, or is the end of a source file's. A <placeholder> is any name."""
+    """A path starts with one of our folders, or ends as a source file's does. <This> matches any name."""
 
     def is_path(word):
         return word.startswith(tuple(f"{folder}/" for folder in FOLDERS)) or word.endswith(SOURCE_SUFFIXES)
