@@ -6,7 +6,7 @@ It reads the source and imports nothing, so the page is the same whichever Pytho
 import ast
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 PAGE = Path(__file__).with_name("api.md")
@@ -33,7 +33,7 @@ class Source:
 
     def quote(self, node: ast.AST) -> str:
         """The node as it is written. `ast.unparse` may differ between Pythons."""
-        return " ".join(ast.get_source_segment(self.text, node).split())
+        return " ".join((ast.get_source_segment(self.text, node) or "").split())
 
     def find(self, name: str) -> tuple["Source", ast.stmt]:
         """The file and the statement that define `name`, through any relative imports."""
@@ -55,6 +55,12 @@ def defined_name(node: ast.stmt) -> str | None:
         case ast.Assign([ast.Name(name)]) | ast.AnnAssign(ast.Name(name)):
             return name
     return None
+
+
+def assigned(node: ast.stmt) -> ast.expr:
+    if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
+        return node.value
+    raise TypeError(f"Line {node.lineno} is no assignment.")
 
 
 def prose(node: ast.Module | ast.FunctionDef | ast.ClassDef) -> Iterator[str]:
@@ -81,15 +87,15 @@ def parameter(source: Source, name: str, default: ast.expr | None) -> str:
     """Annotations are left out, since many are private aliases. A private constant gives way to its value."""
     if isinstance(default, ast.Name) and default.id.startswith("_"):
         source, constant = source.find(default.id)
-        default = constant.value
+        default = assigned(constant)
     return f"{name}={source.quote(default)}" if default else name
 
 
 def parameters(source: Source, function: ast.FunctionDef) -> list[str]:
     args = function.args
 
-    def spell(names: list[ast.arg], defaults: list[ast.expr | None]) -> list[str]:
-        defaults = [None] * (len(names) - len(defaults)) + defaults
+    def spell(names: list[ast.arg], defaults: Sequence[ast.expr | None]) -> list[str]:
+        defaults = [*[None] * (len(names) - len(defaults)), *defaults]
         pairs = zip(names, defaults, strict=True)
         return [parameter(source, x.arg, default) for x, default in pairs if x.arg not in ("self", "cls")]
 
@@ -101,22 +107,23 @@ def parameters(source: Source, function: ast.FunctionDef) -> list[str]:
     ]
 
 
-def config_row(field: ast.AnnAssign) -> str | None:
-    match field.value:
-        case ast.Call(ast.Name("field"), [default, ast.Constant(doc), *_]):
-            return f"| `{field.target.id}` | `{ast.literal_eval(default)}` | {doc} |"
+def config_row(name: str, value: ast.expr | None) -> str | None:
+    match value:
+        case ast.Call(ast.Name("field"), [default, ast.Constant(str(doc)), *_]):
+            return f"| `{name}` | `{ast.literal_eval(default)}` | {doc} |"
     return None
 
 
 def describe_class(name: str, source: Source, node: ast.ClassDef) -> Iterator[str]:
     methods = {item.name: item for item in node.body if isinstance(item, ast.FunctionDef)}
-    fields = [x for x in node.body if isinstance(x, ast.AnnAssign) and not x.target.id.startswith("_")]
-    rows = list(filter(None, map(config_row, fields)))
+    fields = {source.quote(item.target): item.value for item in node.body if isinstance(item, ast.AnnAssign)}
+    fields = {field: value for field, value in fields.items() if not field.startswith("_")}
+    rows = list(filter(None, map(config_row, fields, fields.values())))
     if "__init__" in methods:
         yield signature(name, parameters(source, methods.pop("__init__")))
     elif fields and not rows:  # A dataclass, as every Linen module is.
         inherited = ["..."] if any(not source.quote(base).endswith(".Module") for base in node.bases) else []
-        yield signature(name, inherited + [parameter(source, x.target.id, x.value) for x in fields])
+        yield signature(name, inherited + [parameter(source, *field) for field in fields.items()])
     yield from prose(node)
 
     if rows:
@@ -142,7 +149,7 @@ def describe(name: str, source: Source, node: ast.stmt) -> Iterator[str]:
         yield from describe_class(name, source, node)
     else:
         if name != "__version__":  # The page would go stale with every release.
-            yield f"    {name} = {source.quote(node.value)}"
+            yield f"    {name} = {source.quote(assigned(node))}"
         match source.tree.body[source.tree.body.index(node) + 1 :]:
             case [ast.Expr(ast.Constant(str(docstring))), *_]:
                 yield " ".join(docstring.split())
@@ -153,7 +160,7 @@ def page() -> str:
     for subpackage in SUBPACKAGES:
         source = Source(PACKAGE / subpackage)
         title = f"`{PACKAGE.name}.{subpackage}`" if subpackage else f"`{PACKAGE.name}`"
-        names = ast.literal_eval(source.find("__all__")[1].value)
+        names = ast.literal_eval(assigned(source.find("__all__")[1]))
         links = [f"[`{name}`](#{subpackage}{name.lower()})" for name in names]
         contents.append(f"| {title} | {', '.join(links)} |")
         sections += [f"## {title}", *prose(source.tree)]
