@@ -55,6 +55,13 @@ def wait_for_all(name: str) -> None:
         multihost_utils.sync_global_devices(name)
 
 
+def from_leader(data: bytes) -> bytes:
+    """The leader's `data`, on every process. All must call it."""
+    size = int(multihost_utils.broadcast_one_to_all(np.int32(len(data))))
+    array = np.frombuffer(data, np.uint8) if is_leader() else np.zeros(size, np.uint8)
+    return np.asarray(multihost_utils.broadcast_one_to_all(array), np.uint8).tobytes()
+
+
 def choose_mesh(options: TrainingOptions, config: ModelConfig) -> jax.sharding.Mesh | None:
     """None for a single device."""
     devices, experts, sequence = jax.devices(), options.expert_parallel, options.sequence_parallel

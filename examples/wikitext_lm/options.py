@@ -122,6 +122,7 @@ class StartOptions:
         const="latest",
         metavar="FOLDER",
     )
+    autotune: bool = flag(False, "first time the step's candidate kernels on this GPU, and use the fastest")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -18,7 +18,7 @@ from tqdm import tqdm
 
 from jax_flashattn.models import LanguageModel, ModelConfig, save_model
 
-from . import checkpoint, device, flags, mesh
+from . import checkpoint, device, flags, mesh, tuning
 from .batches import TrainingBatches
 from .checkpoint import Progress
 from .errors import UserError, as_user_error, exit_on_user_error, writing
@@ -143,9 +143,12 @@ class Trainer:
         self.new_model = lambda seed: LanguageModel(config, **how, remat=options.remat, rngs=nnx.Rngs(seed))
         self.model = nnx.eval_shape(lambda: self.new_model(0))  # The architecture, with shapes for weights.
         self.state_shapes = self.placement.shapes(jax.eval_shape(initial_state, self.model.weights()))
-        step = functools.partial(train_step, self.model, make_recipe(options))
-        self.lowered_step = self.placement.lower(step, self.state_shapes, self.batches[0], updates_first=True)
+        self.step = functools.partial(train_step, self.model, make_recipe(options))
+        self.lowered_step = self._lower_step()
         self.path = device.describe_path(self.lowered_step)
+
+    def _lower_step(self) -> jax.stages.Lowered:
+        return self.placement.lower(self.step, self.state_shapes, self.batches[0], updates_first=True)
 
     @functools.cached_property
     def scorer(self) -> Scorer:
@@ -165,6 +168,8 @@ class Trainer:
             f"path: {self.path}, {device.choose_dtype(options)} on {jax.devices()[0].device_kind}", flush=True
         )
         with self.folder.lock():
+            if options.autotune:
+                self.lowered_step = self._lower_tuned_step()
             state = self._starting_state()
             step = self._preflight() if options.preflight_compile else self.lowered_step.compile()
             with writing(self.folder.path):
@@ -270,6 +275,15 @@ class Trainer:
             )
         for name, (old, new) in changed.items():
             print(f"note: {name} changes from {old} to {new}")
+
+    def _lower_tuned_step(self) -> jax.stages.Lowered:
+        started = time.perf_counter()
+        winners = tuning.tune(self.placement, self.step, self.state_shapes, self.batches[0])
+        print(f"autotune: {len(winners)} tuned in {time.perf_counter() - started:.1f} s", flush=True)
+        if len(winners):
+            print(winners, flush=True)
+        with winners:
+            return self._lower_step()
 
     def _preflight(self) -> jax.stages.Compiled:
         started = time.perf_counter()

@@ -119,6 +119,7 @@ def test_two_processes_train_together_and_their_checkpoint_restores_on_other_mes
         address = f"127.0.0.1:{free.getsockname()[1]}"
     folder = tmp_path / "run"
     shared = flags() | {"coordinator_address": address, "num_processes": 2, "output_dir": folder}
+    shared["autotune"] = True  # Process 0 sends its tuning to the other.
     # The experts' axis comes to lie across the two processes.
     arguments = [as_flags(**shared, expert_parallel=2, sequence_parallel=2, process_id=i) for i in range(2)]
     variables = {"JAX_NUM_CPU_DEVICES": "2", "no_proxy": "127.0.0.1"}
