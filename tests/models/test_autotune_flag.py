@@ -12,6 +12,13 @@ from wikitext_lm import train
 
 
 @pytest.fixture
+def quick_compiles():
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture
 def run(tmp_path, capsys, monkeypatch):
     """Trains for one step, and returns what was printed. To save time, it keeps no model and no plot."""
     monkeypatch.setattr(train.Trainer, "_save_model", lambda *_: None)
@@ -28,13 +35,15 @@ def run(tmp_path, capsys, monkeypatch):
     return start
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_with_nothing_to_tune_the_run_goes_on_and_does_not_keep_the_flag(run, tmp_path):
-    output = run(GPT2Config, implementation="xla", autotune=True, output_dir=tmp_path / "run")
+    output = run(GPT2Config, implementation="xla", dropout=0, autotune=True, output_dir=tmp_path / "run")
     assert "autotune: 0 tuned" in output
     assert last_json(output)["step"] == 1
     assert "autotune" not in json.loads((tmp_path / "run/run.json").read_text())["flags"]
 
 
+@pytest.mark.usefixtures("quick_compiles")
 def test_the_step_that_runs_is_lowered_inside_the_tuning(run, tmp_path, monkeypatch):
     class Winners(list):
         """Like a Tuning, it sets an option of JAX's that is part of `jit`'s cache key."""
