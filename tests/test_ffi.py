@@ -28,7 +28,7 @@ def _kernel(operands, *, factor):
 
 
 def _portable(operands, *, factor):
-    x = operands["x"] + operands.get("shift", 0)
+    x = operands["x"] * operands.get("weights", 1) + operands.get("shift", 0)
     total, _ = jax.lax.scan(
         lambda a, b: (a + b, None), jnp.zeros(x.shape[:-1], x.dtype), jnp.moveaxis(x, -1, 0)
     )
@@ -38,14 +38,20 @@ def _portable(operands, *, factor):
 ROW_SUM = _core.Operator(
     "toy_row_sum",
     function="row_sum",
-    whole_axes={"x": ("row", "column"), "shift": ("row", "column")},
+    table=_core.Table(
+        {"r": "row", "c": "column"},
+        [
+            _core.Operand("x", "rc", _core.DType.INPUT),
+            _core.Operand("shift", "rc", _core.DType.INPUT, broadcasts=True),
+            _core.Operand("weights", "rc", _core.DType.INPUT, kernels=False),
+        ],
+    ),
     result_types=lambda operands, **_: {"sum": _core.result_like(operands["x"], 1)},
     portable=_portable,
     kernel=_kernel,
     obstacle=lambda operands, **_: (
         _core.dtype_obstacle(operands["x"].dtype) or _core.missing_kernel("toy", "any")
     ),
-    broadcastable={"shift"},
 )
 
 
@@ -103,6 +109,14 @@ def test_default_warns_once_with_reason_and_remedy(lower_for_cuda):
 def test_asking_for_kernels_never_falls_back(lower_for_cuda, built, reason):
     with pytest.raises(ValueError, match=reason):
         lower_for_cuda(lambda x: row_sum(x, None, "cutlass"), X, kernels=built)
+
+
+def test_a_row_that_the_kernels_lack_takes_the_portable_path(lower_for_cuda):
+    def weighted(x):
+        return ROW_SUM({"x": x, "weights": x}, implementation=None, factor=2.0)
+
+    with pytest.warns(UserWarning, match="the kernels do not take weights"):
+        assert "custom_call" not in lower_for_cuda(weighted, X)
 
 
 def test_asking_for_kernels_on_a_cpu_raises():

@@ -1,14 +1,14 @@
-"""Checks of arguments that all operators share. Each error names one, what came and what was expected."""
+"""The argument checks of all operators. Each error names the argument, its value and what was expected."""
 
 import math
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 FLOATS = (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64)
 FLOAT_NAMES = "bfloat16, float16, float32 or float64"
@@ -34,11 +34,65 @@ def as_floats(name: str, x: ArrayLike) -> jax.Array:
     return x
 
 
-def shaped(name: str, x: jax.Array, allowed: Mapping[str, tuple[int, ...]]) -> jax.Array:
-    if x.shape not in allowed.values():
-        expected = " or ".join(f"{axes} = {shape}" for axes, shape in allowed.items())
+def as_reals(name: str, x: Any, integers_to: DTypeLike) -> jax.Array:
+    """Floats keep their dtype, and integers are converted."""
+    x = as_array(name, x)
+    if jnp.issubdtype(x.dtype, jnp.integer):
+        return x.astype(integers_to)
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        raise TypeError(f"{name} has dtype {x.dtype}; expected a floating-point one")
+    return x
+
+
+def as_mask(name: str, x: Any) -> jax.Array:
+    x = as_array(name, x)
+    if x.dtype != jnp.bool_:
+        raise TypeError(
+            f"{name} has dtype {x.dtype}; expected bool, True where visible. Pass additive terms as bias"
+        )
+    return x
+
+
+def as_key(name: str, x: Any) -> jax.Array:
+    """One typed key, from that or from the raw data of one."""
+    message = f"{name} is {describe(x)}; expected one key from jax.random.key"
+    if not isinstance(x, jax.Array | np.ndarray):
+        raise ValueError(message)
+    try:
+        key = x if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(jnp.asarray(x))
+    except TypeError as error:
+        raise TypeError(message) from error
+    if key.shape:
+        raise ValueError(message)
+    return jnp.asarray(key)
+
+
+def check_same_dtype(name: str, x: jax.Array, other_name: str, other: jax.Array) -> None:
+    if x.dtype != other.dtype:
+        raise TypeError(f"{name} has dtype {x.dtype}; expected {other.dtype}, the dtype of {other_name}")
+
+
+def shaped(name: str, x: jax.Array, sizes: Mapping[str, int], *allowed: str) -> jax.Array:
+    """Checks that `x` has one of the `allowed` shapes, each written as letters of `sizes`, such as "gn"."""
+    shapes = {
+        f"[{', '.join(axes.upper())}]" if axes else "a scalar": tuple(sizes[axis] for axis in axes)
+        for axes in allowed
+    }
+    if x.shape not in shapes.values():
+        expected = " or ".join(f"{axes} = {shape}" for axes, shape in shapes.items())
         raise ValueError(f"{name} has shape {x.shape}; expected {expected}")
     return x
+
+
+def broadcastable(name: str, x: jax.Array, shape: Sequence[int], axes: str) -> jax.Array:
+    """`x` with the rank of `shape`, whose `axes` the error names. Extra axes of 1 are dropped."""
+    padded = (1,) * (len(shape) - x.ndim) + x.shape
+    extra = len(padded) - len(shape)
+    if any(size not in (1, full) for size, full in zip(padded, (*[1] * extra, *shape), strict=True)):
+        raise ValueError(
+            f"{name} has shape {x.shape}; expected one that broadcasts to {axes} = {tuple(shape)}"
+        )
+    return x.reshape(padded[extra:])
 
 
 def _integers(name: str, x: Any) -> jax.Array | np.ndarray:
@@ -73,6 +127,18 @@ def static(x: Any) -> Any:
     """The Python value of a scalar array that is not traced; anything else as it is."""
     is_array = isinstance(x, np.generic | np.ndarray | jax.Array) and not isinstance(x, jax.core.Tracer)
     return x.item() if is_array and x.ndim == 0 else x
+
+
+def as_flag(name: str, x: Any) -> bool:
+    if not isinstance(static(x), int) or static(x) not in (0, 1):
+        raise TypeError(f"{name} is {describe(x)}; expected True or False, not traced")
+    return bool(x)
+
+
+def check_counts(**counts: object) -> None:
+    for name, count in counts.items():
+        if isinstance(count, bool) or not hasattr(count, "__index__") or count.__index__() < 1:
+            raise ValueError(f"{name} is {count!r}; expected a positive integer")
 
 
 def as_number(name: str, x: Any) -> float:

@@ -1,7 +1,7 @@
 """A JAX primitive with two lowerings, the kernels and the portable path, and operands by name."""
 
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -14,16 +14,18 @@ from jax.typing import DTypeLike
 
 from . import dispatch, partitioning
 from .dispatch import Implementation, Obstacle
+from .table import Table
 
 Tree = TypeVar("Tree")
 Function = Callable[..., Mapping[str, jax.Array]]
 
 
 class Operator:
-    """A primitive with abstract evaluation, a batching rule and both lowerings. Its gradient is the caller's.
+    """A primitive with abstract evaluation, a batching rule and both lowerings. `autodiff` adds gradients.
 
     Every operand and result starts with the same batch axes, any number of them, and `vmap` adds one more.
-    The four functions are called as `f(operands, **params)`, with a dict of the operands that are present.
+    The functions are called as `f(operands, **params)`, with a dict of the operands that are present. Each is
+    given every param of the call, and ignores those that it does not know.
     `portable` and `kernel` are traced at lowering, on arrays typed with no sharding and no varying axes.
 
     `self.primitive` takes the operands in order, with the parameters `names` (theirs), `implementation` and
@@ -32,13 +34,14 @@ class Operator:
     Args:
         name: The primitive's name.
         function: The public function that errors and warnings name.
-        whole_axes: For each operand, the names of its last axes, which no mesh axis may split.
+        table: Has a row for each operand, which gives its axes and says whether it broadcasts.
         result_types: The abstract results by name. Derive them from an operand's with `result_like`.
         portable: The results by name, in plain JAX.
-        kernel: The same through a `Handler`, with any padding or scratch that only the kernels need.
+        kernel: The same through a `Handler`, with any padding or workspace that only the kernels need.
+            Without it, `portable` runs everywhere.
         obstacle: Why `kernel` cannot serve these abstract operands on a GPU, or None.
-        broadcastable: Operands whose batch axes may have size 1. `vmap` does not expand them.
-        has_weights: Whether users shard its whole axes too, which Auto mesh axes would gather.
+        is_empty: Whether the results are constants, so that `portable` gives them and nothing is launched.
+        has_weights: Whether users also shard axes other than its batch axes, which an Auto mesh would gather.
         portable_on_cuda: `portable` as tuned for a GPU, if that differs.
     """
 
@@ -47,23 +50,23 @@ class Operator:
         name: str,
         *,
         function: str,
-        whole_axes: Mapping[str, Sequence[str]],
+        table: Table[Any],
         result_types: Callable[..., Mapping[str, ShapedArray]],
         portable: Function,
-        kernel: Function,
-        obstacle: Callable[..., Obstacle | None],
-        broadcastable: Collection[str] = (),
+        kernel: Function | None = None,
+        obstacle: Callable[..., Obstacle | None] = lambda *_, **__: None,
+        is_empty: Callable[..., bool] = lambda *_, **__: False,
         has_weights: bool = False,
         portable_on_cuda: Function | None = None,
     ) -> None:
-        self._function = function
-        self._whole_axes = whole_axes
+        self.function = function
+        self.table = table
         self._result_types = result_types
         self._portable = portable
         self._portable_on_cuda = portable_on_cuda or portable
         self._kernel = kernel
         self._obstacle = obstacle
-        self._broadcastable = broadcastable
+        self._is_empty = is_empty
         self._has_weights = has_weights
         self._jitted = functools.cache(lambda **params: jax.jit(functools.partial(self._bind, **params)))
 
@@ -84,18 +87,24 @@ class Operator:
         results = self._result_types({name: jax.typeof(x) for name, x in present.items()}, **params)
         return dict(zip(results, values, strict=True))
 
+    def result_types(
+        self, operands: Mapping[str, ShapedArray], *, implementation: Implementation = None, **params: Any
+    ) -> Mapping[str, ShapedArray]:
+        """The abstract results by name, in the primitive's order. They are the same on every path."""
+        return self._result_types(operands, **params)
+
     def _bind(self, *operands: jax.Array, **params: Any) -> Sequence[jax.Array]:
         return self.primitive.bind(*operands, **params)
 
     def _run_eagerly(self, *operands: jax.Array, **params: Any) -> Sequence[jax.Array]:
         tests = (("nan", jax.debug_nans, jnp.isnan), ("inf", jax.debug_infs, jnp.isinf))
         asked = {kind: test for kind, setting, test in tests if setting.value}
-        # Under each of these settings the jitted bind runs op by op, which would come back here for ever.
+        # Under each of these settings the jitted bind runs op by op, which would call this method again.
         with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
             results = self._jitted(**params)(*operands)
             for kind, test in asked.items():
                 if any(test(x).any() for x in results):
-                    raise FloatingPointError(f"invalid value ({kind}) encountered in {self._function}")
+                    raise FloatingPointError(f"invalid value ({kind}) encountered in {self.function}")
         return results
 
     def _abstract_eval(
@@ -103,11 +112,12 @@ class Operator:
     ) -> list[ShapedArray]:
         operands = dict(zip(names, avals, strict=True))
         for name, aval in operands.items():
-            for axis, mesh_axis in zip(self._whole_axes[name][::-1], aval.sharding.spec[::-1], strict=False):
+            for axis, mesh_axis in zip(self.table[name].axes[::-1], aval.sharding.spec[::-1], strict=False):
                 if mesh_axis is not None:
                     raise ValueError(
-                        f"{self._function}: the {axis} axis of {name} is sharded over {mesh_axis!r}; "
-                        "expected it whole on each device. Reshard it, or split the work under jax.shard_map."
+                        f"{self.function}: the {self.table.axes[axis]} axis of {name} is sharded over "
+                        f"{mesh_axis!r}; expected it whole on each device. Reshard it, or split the work "
+                        "under jax.shard_map."
                     )
         return list(self._result_types(operands, **params).values())
 
@@ -120,7 +130,7 @@ class Operator:
         # A new axis, since folding it into a sharded one would gather that.
         operands = [
             x[None]
-            if dim is None and name in self._broadcastable
+            if dim is None and self.table[name].broadcasts
             else batching.bdim_at_front(x, dim, axis.size, axis.explicit_mesh_axis)
             for name, x, dim in zip(params["names"], operands, dims, strict=True)
         ]
@@ -138,14 +148,18 @@ class Operator:
         if implementation == "xla" or (implementation is None and not on_cuda):
             return portable
         if on_cuda:
-            obstacle = dispatch.device_obstacle() or self._obstacle(operands, **params)
+            obstacle = (
+                dispatch.device_obstacle()
+                or self.table.obstacle(operands)
+                or self._obstacle(operands, **params)
+            )
         else:
             obstacle = dispatch.NOT_CUDA
         if obstacle is None:
-            return self._kernel
+            return portable if self._kernel is None or self._is_empty(operands, **params) else self._kernel
         if implementation == "cutlass":
-            raise dispatch.refusal(self._function, obstacle)
-        dispatch.warn_once(self._function, obstacle)
+            raise dispatch.refusal(self.function, obstacle)
+        dispatch.warn_once(self.function, obstacle)
         return portable
 
     def _lower(
@@ -166,14 +180,15 @@ class Operator:
                 results = function(dict(zip(names, arrays, strict=True)), **params)
             return [results[name] for name in result_names]
 
-        name, lead = next((name, aval) for name, aval in operands.items() if name not in self._broadcastable)
-        batch_rank = lead.ndim - len(self._whole_axes[name])
+        name, lead = next((name, aval) for name, aval in operands.items() if not self.table[name].broadcasts)
+        batch_rank = lead.ndim - len(self.table[name].axes)
         split = partitioning.explicit_split(ctx, lead, batch_rank)
-        # XLA can split the portable path. Off a GPU that stands in for the kernels, and must hide nothing.
+        # XLA can split the portable path by itself. Off a GPU, the default is still split as the kernels are,
+        # so that a program tried on a CPU gives the warnings that it would give on a GPU.
         as_kernel = function is self._kernel if on_cuda else implementation is None
-        if as_kernel and self._kernel is not self._portable:
+        if as_kernel and self._kernel is not None:
             batch = lead.shape[:batch_rank]
-            split = partitioning.auto_split(ctx, self._function, batch, self._has_weights) or split
+            split = partitioning.auto_split(ctx, self.function, batch, self._has_weights) or split
         if split:
             return mlir.lower_fun(split.on_each_device(flat_function, ctx.avals_out))(ctx, *values)
 

@@ -1,6 +1,5 @@
 """Attention as an `attention_fn` of Flax's modules. Imports no Flax."""
 
-import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Hashable
@@ -11,7 +10,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from .._core.precision import precision_scope
 from .._ops.attention.api import AttentionImplementation, dot_product_attention
+from .._ops.attention.operands import OPERANDS
 from .._ops.attention.ring import ring_attention
 
 # Flax's modules pass these whether or not their user set them.
@@ -119,7 +120,7 @@ def flax_attention(
         dtype = jnp.result_type(query, key, value, float) if dtype is None else dtype
         query, key, value = (jnp.asarray(x, dtype) for x in (query, key, value))
     dropout_rate = 0.0 if deterministic else dropout_rate
-    with _matmul_precision(precision):
+    with precision_scope(precision):
         if axis_name is not None:
             if unsupported := given(bias=bias, mask=mask, dropout_rate=dropout_rate or None):
                 raise ValueError(f"axis_name calls ring_attention, which lacks {', '.join(unsupported)}")
@@ -218,7 +219,7 @@ def _is_decoding_step(query: jax.Array, key: jax.Array, mask: jax.Array | None) 
 
 
 def _refuse_options_that_need_a_position(options: dict[str, Any]) -> None:
-    for name in ("local_window_size", "alibi_slopes"):
+    for name in ("local_window_size", *(row.argument for row in OPERANDS.arguments if row.reads_position)):
         if options.get(name) is not None:
             raise ValueError(
                 f"{name} is given for one query under a float mask, as when Flax's own module decodes; "
@@ -226,19 +227,3 @@ def _refuse_options_that_need_a_position(options: dict[str, Any]) -> None:
                 "the module in jax_flashattn.nnx or jax_flashattn.linen, which has the same parameters and "
                 "cache."
             )
-
-
-def _matmul_precision(precision: Any) -> contextlib.AbstractContextManager[Any]:
-    if precision is None:
-        return contextlib.nullcontext()
-    if isinstance(precision, tuple | list):  # one for each operand: the higher serves both
-        precision = max(map(lax.Precision, precision), key=lambda x: x.value)
-    if isinstance(precision, lax.DotAlgorithmPreset):
-        precision = precision.name
-    elif isinstance(precision, lax.Precision) or precision == "fastest":
-        precision = lax.Precision(precision).name.lower()
-    if not isinstance(precision, str):
-        raise ValueError(
-            f"precision is {precision!r}; expected a lax.Precision, a DotAlgorithmPreset or a name"
-        )
-    return jax.default_matmul_precision(precision)

@@ -15,12 +15,6 @@ from .._ops.grouped_gemm.activations import Activation, check_activation
 from .._ops.grouped_gemm.api import group_operands
 
 
-def check_counts(**counts: object) -> None:
-    for name, count in counts.items():
-        if isinstance(count, bool) or not hasattr(count, "__index__") or count.__index__() < 1:
-            raise ValueError(f"{name} is {count!r}; expected a positive integer")
-
-
 def output_axes(features: int, activation: Activation) -> tuple[int, ...]:
     """SwiGLU's gate and value get an axis of their own, so that sharding the features keeps pairs whole."""
     return (2, features) if activation == "swiglu" else (features,)
@@ -61,6 +55,6 @@ def apply(
         operands | group_operands(group_sizes, group_offset, len(kernel)),
         activation=activation,
         out_dtype=x.dtype,
-        precision=as_precision(None),
+        precision=as_precision(),
         implementation=implementation,
     )

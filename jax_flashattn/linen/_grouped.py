@@ -9,6 +9,7 @@ from flax.linen.dtypes import promote_dtype
 from flax.typing import Dtype, Initializer
 
 from .._core import Implementation
+from .._core.arguments import check_counts
 from .._layers import grouped_dense
 from .._ops.grouped_gemm import Activation
 
@@ -50,7 +51,7 @@ class GroupedDense(linen.Module):
             x: [M, K], sorted by group.
             group_sizes: int[G], as in `grouped_matmul`.
         """
-        grouped_dense.check_counts(num_groups=self.num_groups, features=self.features)
+        check_counts(num_groups=self.num_groups, features=self.features)
         outputs = grouped_dense.output_axes(self.features, self.activation)
 
         def param(name: str, initializer: Initializer, inputs: tuple[int, ...]) -> jax.Array:

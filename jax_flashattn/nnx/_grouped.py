@@ -10,6 +10,7 @@ from flax.nnx.nn.dtypes import promote_dtype
 from flax.typing import Dtype, Initializer
 
 from .._core import Implementation, check_implementation
+from .._core.arguments import check_counts
 from .._layers import grouped_dense
 from .._layers.expert_parallelism import ExpertLayout
 from .._layers.routing import route
@@ -71,7 +72,7 @@ class GroupedDense(nnx.Module):
         implementation: Implementation = None,
         rngs: nnx.Rngs,
     ) -> None:
-        grouped_dense.check_counts(num_groups=num_groups, in_features=in_features, out_features=out_features)
+        check_counts(num_groups=num_groups, in_features=in_features, out_features=out_features)
         check_activation(activation)
         check_implementation(implementation)
         self.num_groups = num_groups
@@ -150,9 +151,7 @@ class MixtureOfExperts(nnx.Module):
         implementation: Implementation = None,
         rngs: nnx.Rngs,
     ) -> None:
-        grouped_dense.check_counts(
-            features=features, hidden_features=hidden_features, num_experts=num_experts, top_k=top_k
-        )
+        check_counts(features=features, hidden_features=hidden_features, num_experts=num_experts, top_k=top_k)
         if top_k > num_experts:
             raise ValueError(f"top_k is {top_k}; expected at most num_experts = {num_experts}")
         self.features = features

@@ -11,7 +11,7 @@ from flax.typing import Dtype, Initializer
 from jax.typing import ArrayLike
 
 from .._core import Implementation, check_implementation
-from .._layers.grouped_dense import check_counts
+from .._core.arguments import check_counts
 from .._ops.kda.api import chunk_kda, segment_restarts
 
 _KERNEL_INIT = nnx.initializers.lecun_normal()

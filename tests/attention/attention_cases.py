@@ -13,6 +13,7 @@ from element_bounds import assert_within_bounds
 
 import jax_flashattn as jfa
 from jax_flashattn._ops.attention import dropout
+from jax_flashattn._ops.attention.operands import OPERANDS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -243,7 +244,7 @@ def differentiate(inputs, implementation):
     """out, lse, and the gradient of each differentiable array by its name. Call it under jit."""
     options = dict(inputs)
     d_out, d_lse = options.pop("d_out"), options.pop("d_lse", None)
-    names = ("query", "key", "value", "bias", "sinks", "scale")
+    names = [row.argument for row in OPERANDS.arguments if row.differentiable]
     moving = {name: options.pop(name) for name in names if isinstance(options.get(name), jax.Array)}
 
     def attend(moving):
@@ -268,19 +269,19 @@ def split_static(inputs):
     return arrays, {name: x for name, x in inputs.items() if name not in arrays}
 
 
-def dropout_words(inputs):
+def dropout_seeds(inputs):
     *batch, t, heads, _ = inputs["query"].shape
     s, key_heads = inputs["key"].shape[-3:-1]
     rng, broadcast = jax.random.wrap_key_data(inputs["dropout_rng"]), inputs.get("broadcast_dropout", False)
-    return dropout.draw_words(rng, (*batch, key_heads), heads // key_heads, t, s, broadcast)
+    return dropout.draw_seeds(rng, (*batch, key_heads), heads // key_heads, t, s, broadcast)
 
 
 def expect(inputs):
     kept = True
     if "dropout_rng" in inputs:
         arrays, static = split_static(inputs)
-        words = jit(lambda arrays: dropout_words(arrays | static))(arrays)
-        rows, columns = (np.asarray(x, np.uint64) for x in words)
+        seeds = jit(lambda arrays: dropout_seeds(arrays | static))(arrays)
+        rows, columns = (np.asarray(x, np.uint64) for x in seeds)
         hashes = rows[..., None] * columns[..., None, None, :] % 2**32
         kept = hashes >= int(float(np.float32(inputs["dropout_rate"])) * 2**32)
         kept = kept.reshape(*kept.shape[:-4], -1, *kept.shape[-2:])

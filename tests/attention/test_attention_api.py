@@ -6,10 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from attention_cases import Case, expect, jit, make_inputs, over_implementations, run, split_static
+from attention_cases import FEATURES, Case, expect, jit, make_inputs, over_implementations, run, split_static
 from element_bounds import Expected, assert_within_bounds
 
 import jax_flashattn as jfa
+from jax_flashattn._ops.attention.operands import OPERANDS
 
 QKV = ("query", "key", "value")
 
@@ -49,6 +50,11 @@ def test_agrees_with_jax_nn(implementation, case):
         for name, x in jit(theirs)(wide, arrays).items()
     }
     assert_within_bounds({name: ours[name] for name in expected}, expected)
+
+
+def test_every_array_option_is_a_feature_that_the_reference_checks():
+    given = {name for feature in FEATURES for name in make_inputs(Case(feature, 4, 6, 8))}
+    assert {row.argument for row in OPERANDS.arguments} <= given
 
 
 def test_accepts_the_argument_forms_of_jax_nn():
@@ -161,7 +167,7 @@ def ones(*shape, dtype=np.float32):
         ({"query": ones(2, 5, 4, 8, dtype=np.int32)}, "query has dtype int32; expected bfloat16"),
         (
             {"value": ones(2, 6, 2, 8, dtype=np.float16)},
-            "value has dtype float16; expected the query's, float32",
+            "value has dtype float16; expected float32, the dtype of query",
         ),
         ({"key": ones(3, 6, 2, 8)}, r"key has batch axes \(3,\); expected the query's, \(2,\)"),
         ({"key": ones(2, 6, 2, 9)}, "key has head dimension 9; expected the query's, 8"),

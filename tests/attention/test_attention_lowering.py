@@ -80,6 +80,14 @@ def test_side_operands_start_with_batch_and_heads(lower_case):
     assert "sinks" not in backward
 
 
+def test_lengths_on_an_auto_mesh_are_not_taken_for_a_broadcast_bias(lower_for_cuda):
+    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2])
+    x = jax.ShapeDtypeStruct(X.shape, X.dtype, sharding=jax.NamedSharding(mesh, jax.P()))
+    with warnings.catch_warnings(action="error"):
+        text = lower_for_cuda(lambda x: loss(x, x, x, key_value_seq_lengths=[3, 4]), x)
+    assert handler_calls(text)[0]["num_batch_dims"] == "2"
+
+
 def test_reproducible_bias_gradient_is_not_summed_by_atomics(lower_case):
     _, backward = lower_case(Case("bias_1h1s+reproducible", 10, 20))
     assert (backward["d_bias"], backward["reproducible"]) == ("2x1x2x10x20xf32", "true")

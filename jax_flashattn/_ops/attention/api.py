@@ -1,21 +1,26 @@
 """`dot_product_attention`: from the user's arguments to the primitives' arrays and back."""
 
 import functools
+import inspect
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
 from ... import _core
-from ..._core.arguments import as_number
-from . import checks, dropout, primitives, sharding
-from .problem import Arrays, Options, accumulator_dtype
+from ..._core.arguments import as_flag, as_key
+from ..._core.precision import as_precision
+from . import checks, layout, primitives, sharding
+from .operands import OPERANDS
+from .problem import Options
 
 Window = int | tuple[int | None, int | None] | None
 AttentionImplementation = Literal["cutlass", "xla", "cudnn"] | None
 IMPLEMENTATIONS = ("cutlass", "xla", "cudnn")
+
+# The static arguments that cuDNN serves. For arrays, their rows say so. Any other argument is refused.
+_CUDNN_OPTIONS = ("implementation", "is_causal", "local_window_size", "return_residual")
 
 
 def dot_product_attention(
@@ -82,190 +87,72 @@ def dot_product_attention(
     Returns:
         The output, [..., T, H, Dv] in the inputs' dtype; with `return_residual`, (output, log-sum-exp).
     """
+    arguments = dict(locals())  # Arrays are read from here by their rows in operands.py.
     _core.check_implementation(implementation, IMPLEMENTATIONS)
     query, key, value = checks.query_key_value(query, key, value)
-    *batch, rows, heads, dim = query.shape
-    columns = key.shape[-3]
     left, right = checks.window(local_window_size, is_causal)
-    return_residual = checks.flag("return_residual", return_residual)
+    return_residual = arguments["return_residual"] = as_flag("return_residual", return_residual)
     dropout_rate = checks.dropout_rate(dropout_rate)
-
+    for name in ("query", "key", "value", *(() if dropout_rate else ("dropout_rng", "broadcast_dropout"))):
+        del arguments[name]
     if implementation == "cudnn":
-        _refuse_for_cudnn(
-            segment_ids=segment_ids,
-            key_value_segment_ids=key_value_segment_ids,
-            query_offset=query_offset,
-            logits_soft_cap=logits_soft_cap,
-            alibi_slopes=alibi_slopes,
-            sinks=sinks,
-            dropout_rate=dropout_rate or None,
-            reproducible=reproducible or None,
-        )
-        if isinstance(local_window_size, tuple | list) and None in local_window_size:
-            _refuse_for_cudnn(**{"an open side in local_window_size": True})
-        forwarded: dict[str, Any] = {
-            "scale": scale,
-            "is_causal": is_causal,
-            "query_seq_lengths": query_seq_lengths,
-            "key_value_seq_lengths": key_value_seq_lengths,
-            "local_window_size": local_window_size,
-            "return_residual": return_residual,
-        }
-        return jax.nn.dot_product_attention(
-            query, key, value, bias, mask, implementation="cudnn", **forwarded
-        )
+        return _call_cudnn(query, key, value, **arguments)
 
-    given = {"query": query, "key": key, "value": value}
-    logits_shape = (*batch, heads, rows, columns)
-    if bias is not None:
-        given["bias"] = checks.real("bias", bias, logits_shape, "[..., heads, queries, keys]")
-    if mask is not None:
-        given["mask"] = checks.mask(mask, logits_shape)
-    for name, x in (("alibi_slopes", alibi_slopes), ("sinks", sinks)):
-        if x is not None:
-            given[name] = checks.real(name, x, (*batch, heads), "[..., heads]")
-    for name, x in (
-        ("query_seq_lengths", query_seq_lengths),
-        ("key_value_seq_lengths", key_value_seq_lengths),
-        ("query_offset", query_offset),
-    ):
-        if x is not None:
-            given[name] = checks.positions(name, x, batch)
-    given |= _segments(segment_ids, key_value_segment_ids, batch, rows, columns)
+    static_scale, given = checks.scale(arguments.pop("scale"), query)
     if dropout_rate:
-        given["dropout_rng"] = checks.dropout_rng(dropout_rng)
-    static_scale, scale_array = split_scale(scale, dim)
-    if scale_array is not None:
-        given["scale"] = scale_array
-
+        given["dropout_rng"] = as_key("dropout_rng", arguments.pop("dropout_rng"))
+    given |= {"query": query, "key": key, "value": value, **checks.optional_arrays(arguments, query, key)}
+    given |= checks.segments(given, query.shape[-3], key.shape[-3])
     options = Options(
         scale=static_scale,
         window_left=left,
         window_right=right,
         soft_cap=checks.soft_cap(logits_soft_cap),
         dropout_rate=dropout_rate,
-        reproducible=checks.flag("reproducible", reproducible),
-        precision=jax.default_matmul_precision.value,
+        reproducible=as_flag("reproducible", reproducible),
+        precision=as_precision(),
     )
-    broadcast_dropout = checks.flag("broadcast_dropout", broadcast_dropout)
+    broadcast_dropout = as_flag("broadcast_dropout", broadcast_dropout)
     return _attention(given, options, implementation, broadcast_dropout, return_residual)
 
 
-def _refuse_for_cudnn(**arguments: Any) -> None:
-    if names := [name for name, x in arguments.items() if x is not None]:
+def _call_cudnn(query: jax.Array, key: jax.Array, value: jax.Array, **arguments: Any) -> Any:
+    served = {*_CUDNN_OPTIONS, *(row.argument for row in OPERANDS.arguments if row.cudnn)}
+    lacking = [
+        name
+        for name, parameter in inspect.signature(dot_product_attention).parameters.items()
+        if name not in served and (x := arguments.get(name)) is not None
+        # An argument whose default is not None is off when it is False or 0.
+        if parameter.default is None or x
+    ]
+    if isinstance(window := arguments["local_window_size"], tuple | list) and None in window:
+        lacking.append("an open side in local_window_size")
+    if lacking:
         raise ValueError(
             f"implementation='cudnn' hands the call to jax.nn.dot_product_attention, which lacks "
-            f"{', '.join(names)}; expected implementation None, 'cutlass' or 'xla'"
+            f"{', '.join(lacking)}; expected implementation None, 'cutlass' or 'xla'"
         )
+    options = {name: x for name, x in arguments.items() if name in served}
+    bias, mask = options.pop("bias"), options.pop("mask")
+    return jax.nn.dot_product_attention(query, key, value, bias, mask, **options)
 
 
-def _segments(query_ids: Any, key_ids: Any, batch: list[int], rows: int, columns: int) -> Arrays:
-    if query_ids is None:
-        if key_ids is not None:
-            raise ValueError(
-                "segment_ids is None; expected the queries' ids, since key_value_segment_ids is given"
-            )
-        return {}
-    query_ids = checks.segment_ids("segment_ids", query_ids, batch, rows)
-    if key_ids is not None:
-        key_ids = checks.segment_ids("key_value_segment_ids", key_ids, batch, columns)
-    elif rows != columns:
-        raise ValueError(
-            f"key_value_segment_ids is None; expected the keys' ids, since segment_ids covers {rows} queries "
-            f"and there are {columns} keys"
-        )
-    ids = {"query_segments": query_ids, "key_segments": query_ids if key_ids is None else key_ids}
-    widest = np.result_type(*(x.dtype for x in ids.values()))
-    return {name: x.astype(widest) for name, x in ids.items()}
-
-
-def split_scale(scale: Any, dim: int) -> tuple[float, jax.Array | None]:
-    """The scale as a static option, or else as an array: the kernels' fast path takes only moderate ones.
-
-    Beside an array, the option is a power of two near the usual scale. It keeps d_query within float16's
-    range until the array multiplies it.
-    """
-    if scale is None:
-        return dim**-0.5, None
-    if not isinstance(scale, jax.Array):
-        scale = as_number("scale", scale)
-        if 1e-10 <= scale <= 1e3:
-            return scale, None
-    return 0.5 ** (dim.bit_length() // 2) if isinstance(dim, int) else 1.0, checks.real(
-        "scale", scale, (), "a scalar"
-    )
-
-
-# Jitted so that an eager call, too, leaves its transposes to XLA, which makes them free.
+# Jitted so that in an eager call, too, XLA turns the transposes into layouts and copies nothing.
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
 def _attention(
-    given: Arrays,
+    given: _core.Arrays,
     options: Options,
     implementation: _core.Implementation,
     broadcast_dropout: bool,
     return_lse: bool,
 ) -> Any:
     sharding.check(given)
-    arrays = sharding.align(to_arrays(given, broadcast_dropout))
-    results = primitives.attend(arrays, options, implementation, return_lse)
-    out = merge_heads(results["out"])
+    arrays = sharding.align(layout.to_operands(given, broadcast_dropout))
+    results = primitives.attend(arrays, return_lse, options=options, implementation=implementation)
+    out = layout.merge_heads(results["out"])
     if not return_lse:
         return out
-    lse = merge_heads(results["lse"][..., None])[..., 0]
-    if "sinks" in given:
+    lse = layout.merge_heads(results["lse"][..., None])[..., 0]
+    if "sinks" in given:  # An infinite sink was clamped on the way in.
         lse = jnp.where(given["sinks"][..., None, :] == jnp.inf, jnp.inf, lse)
     return out, lse
-
-
-def split_heads(x: jax.Array, key_heads: int) -> jax.Array:
-    """[..., t, heads, d] -> [..., h, g, t, d]"""
-    return jnp.moveaxis(x.reshape(*x.shape[:-2], key_heads, x.shape[-2] // key_heads, x.shape[-1]), -4, -2)
-
-
-def merge_heads(x: jax.Array) -> jax.Array:
-    """[..., h, g, t, d] -> [..., t, heads, d]"""
-    *batch, key_heads, group, rows, dim = x.shape
-    return jnp.moveaxis(x, -2, -4).reshape(*batch, rows, key_heads * group, dim)
-
-
-def to_arrays(given: Arrays, broadcast_dropout: bool = False) -> Arrays:
-    """Lays checked arguments out as problem.py describes."""
-    *batch, rows, heads, _ = given["query"].shape
-    columns, key_heads = given["key"].shape[-3:-1]
-    leading, group = (*batch, key_heads), heads // key_heads
-    dtype = accumulator_dtype(given["query"].dtype)
-
-    def split_axis(x: jax.Array, axis: int) -> jax.Array:
-        split = (1, 1) if x.shape[axis] == 1 else (key_heads, group)
-        return x.reshape(*x.shape[:axis], *split, *x.shape[axis:][1:])
-
-    def for_each_head(x: jax.Array) -> jax.Array:
-        return jnp.broadcast_to(x[..., None, :], (*leading, x.shape[-1]))
-
-    arrays = {
-        "query": split_heads(given["query"], key_heads),
-        "key": given["key"].swapaxes(-3, -2),
-        "value": given["value"].swapaxes(-3, -2),
-    }
-    for name, x in given.items():
-        if name in ("bias", "mask"):
-            arrays[name] = split_axis(x, -3)
-        elif name in ("alibi_slopes", "sinks"):
-            arrays[name] = jnp.broadcast_to(split_axis(x.astype(dtype), -1), (*leading, group))
-        elif name in ("query_segments", "key_segments"):
-            arrays[name] = for_each_head(x)
-    if (
-        "sinks" in given
-    ):  # The largest finite sink takes all the weight too, and can be subtracted from itself.
-        arrays["sinks"] = jnp.minimum(arrays["sinks"], jnp.finfo(dtype).max)
-    bounds = {"query_seq_lengths": rows, "key_value_seq_lengths": columns, "query_offset": 0}
-    if bounds.keys() & given.keys():
-        values = (jnp.asarray(given.get(name, default), jnp.int32) for name, default in bounds.items())
-        arrays["bounds"] = for_each_head(jnp.stack(jnp.broadcast_arrays(*values), -1))
-    if "scale" in given:
-        arrays["scales"] = jnp.broadcast_to(given["scale"].astype(dtype), leading)
-    if "dropout_rng" in given:
-        arrays["dropout_rows"], arrays["dropout_columns"] = dropout.draw_words(
-            given["dropout_rng"], leading, group, rows, columns, broadcast_dropout
-        )
-    return arrays

@@ -1,27 +1,33 @@
-"""Checks on what the user passed. Each error names the argument, what came and what was expected."""
+"""The argument checks that only attention needs. Those of its arrays follow from their rows."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from ..._core.arguments import as_array, as_counts, as_ids, as_number, describe, static
+from ..._core.arguments import (
+    as_array,
+    as_flag,
+    as_floats,
+    as_number,
+    broadcastable,
+    check_same_dtype,
+    describe,
+    static,
+)
+from .operands import LOGIT_AXES, OPERANDS, Row
 from .problem import MAX_DISTANCE
 
 
 def query_key_value(query: Any, key: Any, value: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
-    query, key, value = as_array("query", query), as_array("key", key), as_array("value", value)
-    if query.dtype not in (jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64):
-        raise TypeError(f"query has dtype {query.dtype}; expected bfloat16, float16, float32 or float64")
+    query, key, value = as_floats("query", query), as_array("key", key), as_array("value", value)
     for name, x in (("query", query), ("key", key), ("value", value)):
         if x.ndim < 3 or 0 in x.shape[-2:]:
             raise ValueError(
                 f"{name} has shape {x.shape}; expected [..., length, heads, dim] with heads and dim above 0"
             )
-        if x.dtype != query.dtype:
-            raise TypeError(f"{name} has dtype {x.dtype}; expected the query's, {query.dtype}")
+        check_same_dtype(name, x, "query", query)
         if x.shape[:-3] != query.shape[:-3]:
             raise ValueError(
                 f"{name} has batch axes {x.shape[:-3]}; expected the query's, {query.shape[:-3]}"
@@ -39,51 +45,63 @@ def query_key_value(query: Any, key: Any, value: Any) -> tuple[jax.Array, jax.Ar
     return query, key, value
 
 
-def broadcastable(name: str, x: jax.Array, shape: Sequence[int], axes: str) -> jax.Array:
-    """`x` with the rank of `shape`. As in jax.nn, an unbatched call may still give it a batch axis of 1."""
-    padded = (1,) * (len(shape) - x.ndim) + x.shape
-    extra = len(padded) - len(shape)
-    if any(size not in (1, full) for size, full in zip(padded, (*[1] * extra, *shape), strict=True)):
+def optional_arrays(arguments: Mapping[str, Any], query: jax.Array, key: jax.Array) -> dict[str, jax.Array]:
+    """Checks the `arguments` that have a row and are not None, and returns them under their rows' names."""
+    return {
+        row.name: _array(row, arguments[row.argument], query, key)
+        for row in OPERANDS.arguments
+        if arguments.get(row.argument) is not None
+    }
+
+
+def _array(row: Row, argument: Any, query: jax.Array, key: jax.Array) -> jax.Array:
+    """With the rank of the batch axes and the row's together. Only the sequence axes must be given whole."""
+    x = row.convert(argument, query.dtype)
+    *batch, queries, heads, _ = query.shape
+    known = {"g": ("heads", heads), "t": ("queries", queries), "s": ("keys", key.shape[-3])}
+    given = dict(zip(row.axes[::-1], x.shape[::-1], strict=False))
+    axes = [known.get(axis, (OPERANDS.axes[axis], given.get(axis, 1))) for axis in row.axes]
+    names = f"[{', '.join(['...', *(name for name, _ in axes)])}]" if axes else "the batch axes"
+    shape = (*batch, *(size for _, size in axes))
+    whole = [axis for axis in row.axes if axis in LOGIT_AXES[1:] and not row.broadcasts]
+    if any(given.get(axis) != known[axis][1] for axis in whole):
+        raise ValueError(f"{row.argument} has shape {x.shape}; expected {names} = {shape}")
+    return broadcastable(row.argument, x, shape, names)
+
+
+def segments(given: Mapping[str, jax.Array], queries: int, keys: int) -> dict[str, jax.Array]:
+    """The ids of both queries and keys in one dtype, or neither."""
+    if "query_segments" not in given:
+        if "key_segments" in given:
+            raise ValueError(
+                "segment_ids is None; expected the queries' ids, since key_value_segment_ids is given"
+            )
+        return {}
+    if "key_segments" not in given and queries != keys:
         raise ValueError(
-            f"{name} has shape {x.shape}; expected one that broadcasts to {axes} = {tuple(shape)}"
+            f"key_value_segment_ids is None; expected the keys' ids, since segment_ids covers {queries} "
+            f"queries and there are {keys} keys"
         )
-    return x.reshape(padded[extra:])
+    ids = {name: given.get(name, given["query_segments"]) for name in ("query_segments", "key_segments")}
+    widest = np.result_type(*(x.dtype for x in ids.values()))
+    return {name: x.astype(widest) for name, x in ids.items()}
 
 
-def mask(x: Any, shape: Sequence[int]) -> jax.Array:
-    x = as_array("mask", x)
-    if x.dtype != jnp.bool_:
-        raise TypeError(
-            f"mask has dtype {x.dtype}; expected bool, True where visible. Pass additive terms as bias"
-        )
-    return broadcastable("mask", x, shape, "[..., heads, queries, keys]")
+def scale(x: Any, query: jax.Array) -> tuple[float, dict[str, jax.Array]]:
+    """The static scale, and the operand `scales` if `x` is traced or too extreme for the plain kernels.
 
-
-def real(name: str, x: Any, shape: Sequence[int], axes: str) -> jax.Array:
-    x = as_array(name, x)
-    if jnp.issubdtype(x.dtype, jnp.integer):
-        x = x.astype(jnp.float32)
-    if not jnp.issubdtype(x.dtype, jnp.floating):
-        raise TypeError(f"{name} has dtype {x.dtype}; expected a floating-point one")
-    return broadcastable(name, x, shape, axes)
-
-
-def positions(name: str, x: Any, batch: Sequence[int]) -> jax.Array:
-    """Lengths or offsets, one for each batch entry, saturated to int32."""
-    return broadcastable(name, as_counts(name, x), batch, "the batch axes")
-
-
-def segment_ids(name: str, x: Any, batch: Sequence[int], length: int) -> jax.Array:
-    x = as_ids(name, x)
-    if x.shape[-1:] != (length,):
-        raise ValueError(f"{name} has shape {x.shape}; expected [..., length] = {(*batch, length)}")
-    return broadcastable(name, x, (*batch, length), "[..., length]")
-
-
-def flag(name: str, x: Any) -> bool:
-    if not isinstance(static(x), int) or static(x) not in (0, 1):
-        raise TypeError(f"{name} is {describe(x)}; expected True or False, not traced")
-    return bool(x)
+    Beside that operand, the static scale is a power of two near 1 / sqrt(D). It keeps d_query within
+    float16's range until the operand multiplies it.
+    """
+    dim = query.shape[-1]
+    if x is None:
+        return dim**-0.5, {}
+    if not isinstance(x, jax.Array):
+        x = as_number("scale", x)
+        if 1e-10 <= x <= 1e3:
+            return x, {}
+    scales = broadcastable("scale", OPERANDS["scales"].convert(x, query.dtype), (), "a scalar")
+    return 0.5 ** (dim.bit_length() // 2) if isinstance(dim, int) else 1.0, {"scales": scales}
 
 
 def window(size: Any, is_causal: Any) -> tuple[int | None, int | None]:
@@ -95,7 +113,7 @@ def window(size: Any, is_causal: Any) -> tuple[int | None, int | None]:
     if any(side is not None and side < 0 for side in sides):
         raise ValueError(f"local_window_size is {size}; {expected}")
     left, right = (None if side is None else min(side, MAX_DISTANCE) for side in sides)
-    return left, 0 if flag("is_causal", is_causal) else right
+    return left, 0 if as_flag("is_causal", is_causal) else right
 
 
 def soft_cap(x: Any) -> float | None:
@@ -110,16 +128,3 @@ def dropout_rate(x: Any) -> float:
     if not 0 <= np.float32(rate := as_number("dropout_rate", x)) < 1:
         raise ValueError(f"dropout_rate is {x}; expected at least 0 and below 1")
     return rate
-
-
-def dropout_rng(x: Any) -> jax.Array:
-    expected = "expected one key from jax.random.key, since dropout_rate is above 0"
-    if not isinstance(x, jax.Array | np.ndarray):
-        raise ValueError(f"dropout_rng is {x!r}; {expected}")
-    try:
-        key = x if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(jnp.asarray(x))
-    except TypeError as error:
-        raise TypeError(f"dropout_rng is {describe(x)}; {expected}") from error
-    if key.shape:
-        raise ValueError(f"dropout_rng is {describe(x)}; {expected}")
-    return jnp.asarray(key)

@@ -8,17 +8,20 @@ import jax.numpy as jnp
 from jax.core import ShapedArray
 
 from ... import _core
-from . import portable
-from .problem import Arrays, Options, bias_gradient_shape
+from ..._core import Arrays, DType
+from .operands import OPERANDS
+from .problem import Options, TermGradients, gradient_shape
 
 HEAD_DIMS = (64, 128, 256)
 HEAD_DIM_MULTIPLE = 8  # TMA needs rows of whole 16 bytes
 MAX_BROADCAST_BATCH_AXES = 6
 
-# In memory these keep the caller's order, so the transposes around a call are free.
+# In memory these keep the caller's order, sequence before heads, so the transposes around a call are free.
 _MEMORY_ORDER = {
-    **dict.fromkeys(("query", "out", "d_query", "d_out"), "hgtd->thgd"),
-    **dict.fromkeys(("key", "value", "d_key", "d_value"), "hsd->shd"),
+    prefix + row.name: f"h{row.axes}->{row.axes[-2]}h{row.axes[:-2]}{row.axes[-1]}"
+    for row in OPERANDS.rows
+    if row.dtype is DType.INPUT
+    for prefix in ("", "d_")
 }
 _FORWARD = _core.Handler("jfa_attention_forward", _MEMORY_ORDER)
 _BACKWARD = _core.Handler("jfa_attention_backward", _MEMORY_ORDER)
@@ -36,7 +39,7 @@ def obstacle(direction: str, arrays: Mapping[str, ShapedArray], **_: Any) -> _co
         return _core.Obstacle(
             f"the head dimension is {head_dim}", f"The kernels take at most {HEAD_DIMS[-1]}"
         )
-    if {"bias", "mask"} & arrays.keys() and query.ndim - 4 > MAX_BROADCAST_BATCH_AXES:
+    if any(OPERANDS[name].broadcasts for name in arrays) and query.ndim - 4 > MAX_BROADCAST_BATCH_AXES:
         return _core.Obstacle(
             f"a bias or mask comes with {query.ndim - 4} batch axes",
             f"Merge some: the kernels take at most {MAX_BROADCAST_BATCH_AXES}",
@@ -44,38 +47,34 @@ def obstacle(direction: str, arrays: Mapping[str, ShapedArray], **_: Any) -> _co
     return _core.missing_kernel(f"attention_{direction}", f"{query.dtype.name}/d{_kernel_dim(arrays)}")
 
 
-def forward(arrays: Arrays, *, options: Options) -> Arrays:
-    if portable.is_empty(arrays):  # constants, with nothing to launch
-        return portable.forward(arrays, options=options)
+def forward(arrays: Arrays, *, options: Options, **_: Any) -> Arrays:
     operands = _operands(arrays)
     query = operands["query"]
     types = {
         "out": jax.ShapeDtypeStruct((*query.shape[:-1], operands["value"].shape[-1]), query.dtype),
         **dict.fromkeys(("row_max", "row_sum"), jax.ShapeDtypeStruct(query.shape[:-1], jnp.float32)),
-        "scratch": _scratch(operands, backward=False),
+        "scratch": _workspace(operands, backward=False),
     }
     results = _FORWARD(operands, types, batch_rank=query.ndim - 3, **_attributes(options))
     return results | {"out": results["out"][..., : arrays["value"].shape[-1]]}
 
 
-def backward(arrays: Arrays, *, options: Options, bias_summed_axes: tuple[int, ...] | None) -> Arrays:
-    if portable.is_empty(arrays):
-        return portable.backward(arrays, options=options, bias_summed_axes=bias_summed_axes)
+def backward(arrays: Arrays, *, options: Options, term_gradients: TermGradients, **_: Any) -> Arrays:
     operands = _operands(arrays)
     names = ("query", "key", "value")
     types: dict[str, Any] = {f"d_{name}": operands[name] for name in names}
-    if bias_summed_axes is not None:
-        # The kernel sums with atomics, in no fixed order.
-        shape = bias_gradient_shape(arrays, () if options.reproducible else bias_summed_axes)
-        types["d_bias"] = jax.ShapeDtypeStruct(shape, jnp.float32)
-    types["scratch"] = _scratch(operands, backward=True)
+    for name, summed_axes in term_gradients:
+        # The kernel sums with atomics, in no fixed order. For a reproducible result, XLA sums instead.
+        shape = gradient_shape(arrays, name, () if options.reproducible else summed_axes)
+        types[f"d_{name}"] = jax.ShapeDtypeStruct(shape, jnp.float32)
+    types["scratch"] = _workspace(operands, backward=True)
     attributes = {**_attributes(options), "reproducible": options.reproducible}
     results = _BACKWARD(operands, types, batch_rank=arrays["query"].ndim - 3, **attributes)
 
     gradients = {f"d_{name}": results[f"d_{name}"][..., : arrays[name].shape[-1]] for name in names}
-    if bias_summed_axes is not None:
-        d_bias = results["d_bias"]
-        gradients["d_bias"] = d_bias.sum(bias_summed_axes, keepdims=True) if options.reproducible else d_bias
+    for name, summed_axes in term_gradients:
+        x = results[f"d_{name}"]
+        gradients[f"d_{name}"] = x.sum(summed_axes, keepdims=True) if options.reproducible else x
     return gradients
 
 
@@ -86,10 +85,10 @@ def _kernel_dim(arrays: Mapping[str, Any]) -> int:
 def _operands(arrays: Arrays) -> Arrays:
     operands = dict(arrays)
     for name, x in arrays.items():
-        if name in _MEMORY_ORDER and (padding := -x.shape[-1] % HEAD_DIM_MULTIPLE):
+        if OPERANDS[name].dtype is DType.INPUT and (padding := -x.shape[-1] % HEAD_DIM_MULTIPLE):
             operands[name] = jnp.pad(x, [*[(0, 0)] * (x.ndim - 1), (0, padding)])
-    if "bias" in arrays and arrays["bias"].dtype not in (jnp.float32, jnp.bfloat16, jnp.float16):
-        operands["bias"] = arrays["bias"].astype(jnp.float32)
+        if OPERANDS[name].dtype is DType.REAL and x.dtype not in (jnp.float32, jnp.bfloat16, jnp.float16):
+            operands[name] = x.astype(jnp.float32)
     if "key_segments" in arrays and arrays["key_segments"].dtype == jnp.int64:
         # The kernels compare 32 bits, so an id becomes its rank among the row's.
         ids = {name: arrays[name] for name in ("query_segments", "key_segments")}
@@ -99,13 +98,13 @@ def _operands(arrays: Arrays) -> Arrays:
     return operands
 
 
-def _scratch(operands: Arrays, backward: bool) -> jax.ShapeDtypeStruct:
-    *leading, group, rows, _ = operands["query"].shape
+def _workspace(operands: Arrays, backward: bool) -> jax.ShapeDtypeStruct:
+    *leading, heads_per_kv, rows, _ = operands["query"].shape
     columns = operands["key"].shape[-2]
-    words = _core.extension.module.attention_scratch_words(
-        backward, group, rows, columns, _kernel_dim(operands)
+    size = _core.extension.module.attention_scratch_words(
+        backward, heads_per_kv, rows, columns, _kernel_dim(operands)
     )
-    return jax.ShapeDtypeStruct((*leading, words), jnp.int32)
+    return jax.ShapeDtypeStruct((*leading, size), jnp.int32)
 
 
 def _attributes(options: Options) -> dict[str, Any]:

@@ -1,20 +1,20 @@
 """Attention in plain JAX, tile by tile with an online softmax, in memory linear in length."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
+from ..._core import Arrays
 from . import softmax
-from .problem import Arrays, Options, bias_gradient_shape
-from .tiles import BLOCK_SIZE, Block, Tiling
+from .operands import OPERANDS
+from .problem import Options, TermGradients, gradient_shape, is_empty
+from .tiles import BLOCK_SIZE, Block, Tile, Tiling, with_logit_axes
 
 Triple = tuple[jax.Array, jax.Array, jax.Array]
 
 
-def is_empty(arrays: Arrays) -> bool:
-    return 0 in (*arrays["query"].shape, *arrays["key"].shape)
-
-
-def forward(arrays: Arrays, *, options: Options, block_size: int = BLOCK_SIZE) -> Arrays:
+def forward(arrays: Arrays, *, options: Options, block_size: int = BLOCK_SIZE, **_: Any) -> Arrays:
     tiling = Tiling(arrays, options, block_size)
     query, value = arrays["query"], arrays["value"]
     start = softmax.start(arrays)
@@ -50,7 +50,7 @@ def forward(arrays: Arrays, *, options: Options, block_size: int = BLOCK_SIZE) -
     return results if is_empty(arrays) else tiling.for_each_row_block(attend_rows, results)
 
 
-def out_and_lse(rows: Arrays, **_: object) -> Arrays:
+def out_and_lse(rows: Arrays, **_: Any) -> Arrays:
     return {"out": rows["out"], "lse": softmax.finite_lse(rows)}
 
 
@@ -58,8 +58,9 @@ def backward(
     arrays: Arrays,
     *,
     options: Options,
-    bias_summed_axes: tuple[int, ...] | None,
+    term_gradients: TermGradients,
     block_size: int = BLOCK_SIZE,
+    **_: Any,
 ) -> Arrays:
     """Recomputes each tile's probabilities from max and sum. d_query always has the static scale."""
     tiling = Tiling(arrays, options, block_size)
@@ -67,12 +68,11 @@ def backward(
     def differentiate_rows(rows: Block, gradients: Arrays) -> Arrays:
         query, d_out = tiling.take_rows(arrays["query"], rows), tiling.take_rows(arrays["d_out"], rows)
         row_max, row_sum = (rows.take(arrays[name], -1)[..., None] for name in ("row_max", "row_sum"))
-        # The softmax's own term: the mean of d_probabilities under the probabilities.
-        mean = (rows.take(arrays["out"], -2).astype(tiling.dtype) * d_out.astype(tiling.dtype)).sum(-1)[
-            ..., None
-        ]
+        # FlashAttention's delta, rowsum(out * d_out): the mean of d_probabilities under the probabilities.
+        out = rows.take(arrays["out"], -2)
+        delta = (out.astype(tiling.dtype) * d_out.astype(tiling.dtype)).sum(-1)[..., None]
         if "d_lse" in arrays:
-            mean -= rows.take(arrays["d_lse"], -1)[..., None]
+            delta -= rows.take(arrays["d_lse"], -1)[..., None]
 
         def differentiate_tile(columns: Block, sums: Arrays) -> Arrays:
             tile = tiling.tile(query, rows, columns)
@@ -83,11 +83,11 @@ def backward(
                     weights * tile.dropout_factor,
                     d_probabilities * tile.dropout_factor,
                 )
-            d_logits = probabilities * (d_probabilities - mean)
+            d_logits = probabilities * (d_probabilities - delta)
             sums = dict(sums)
-            if bias_summed_axes is not None:
-                update = d_logits.sum(bias_summed_axes, keepdims=True)
-                sums["d_bias"] = _add_tile(sums["d_bias"], update, rows, columns)
+            for name, _ in term_gradients:
+                total = sums[f"d_{name}"]
+                sums[f"d_{name}"] = _add_term_gradient(name, total, d_logits, tiling, tile, rows, columns)
             if tile.cap_slope is not None:
                 d_logits *= tile.cap_slope
             sums["d_query"] += tiling.product("...gts,...sd->...gtd", d_logits, tile.key)
@@ -108,10 +108,11 @@ def backward(
         "d_query": jnp.zeros_like(arrays["query"]),
         "d_key": jnp.zeros(arrays["key"].shape, tiling.dtype),
         "d_value": jnp.zeros(arrays["value"].shape, tiling.dtype),
+        **{
+            f"d_{name}": jnp.zeros(gradient_shape(arrays, name, summed_axes), tiling.dtype)
+            for name, summed_axes in term_gradients
+        },
     }
-    if bias_summed_axes is not None:
-        shape = bias_gradient_shape(arrays, bias_summed_axes)
-        gradients = {**gradients, "d_bias": jnp.zeros(shape, tiling.dtype)}
     if not is_empty(arrays):
         gradients = tiling.for_each_row_block(differentiate_rows, gradients)
     scale = arrays["scales"][..., None, None] if "scales" in arrays else options.scale
@@ -122,24 +123,22 @@ def backward(
     }
 
 
-def _add_tile(total: jax.Array, update: jax.Array, rows: Block, columns: Block) -> jax.Array:
-    row, column = (
-        0 if size == 1 else block.start for size, block in zip(total.shape[-2:], (rows, columns), strict=True)
-    )
-    start = [jnp.int32(index) for index in (*[0] * (total.ndim - 2), row, column)]
-    return jax.lax.dynamic_update_slice(
-        total, jax.lax.dynamic_slice(total, start, update.shape) + update, start
-    )
+def _add_term_gradient(
+    name: str, total: jax.Array, d_logits: jax.Array, tiling: Tiling, tile: Tile, rows: Block, columns: Block
+) -> jax.Array:
+    """Adds a tile's share to `total`, the gradient of an operand, by differentiating its row's `term`."""
+    term, expanded = OPERANDS[name].term, with_logit_axes(name, total)
+    assert term is not None
+    start, shape = [jnp.int32(0)] * expanded.ndim, list(expanded.shape)
+    for axis, block in enumerate((rows, columns), d_logits.ndim - 2):
+        if shape[axis] != 1:
+            start[axis], shape[axis] = jnp.int32(block.start), block.size
+    x = tiling.part(name, rows, columns).astype(total.dtype)
 
+    # The step has the gradient's shape, which under vmap may differ from the operand's.
+    def term_after(step: jax.Array) -> jax.Array:
+        return jnp.broadcast_to(term(x + step, tile.pairs), d_logits.shape)
 
-def tangent(arrays: Arrays, *, options: Options) -> Arrays:
-    """The forward-mode derivative along the arrays named tangent_<array>."""
-    tangents = {name: arrays[f"tangent_{name}"] for name in arrays if f"tangent_{name}" in arrays}
-    # vmap may have given a bias and its tangent different broadcast axes.
-    pairs = {name: jnp.broadcast_arrays(arrays[name], tangent) for name, tangent in tangents.items()}
-    primals, tangents = ({name: pair[i] for name, pair in pairs.items()} for i in range(2))
-
-    def attend(moved: Arrays) -> Arrays:
-        return out_and_lse(forward({**arrays, **moved}, options=options))
-
-    return jax.jvp(attend, (primals,), (tangents,))[1]
+    (update,) = jax.vjp(term_after, jnp.zeros(shape, total.dtype))[1](d_logits)
+    update += jax.lax.dynamic_slice(expanded, start, shape)
+    return jax.lax.dynamic_update_slice(expanded, update, start).reshape(total.shape)

@@ -1,7 +1,7 @@
 """Attention over a sequence that is sharded across devices, by passing keys and values round a ring.
 
 Each device's shard is one chunk of the sequence, or two in zigzag order. The chunks are one more batch
-axis of the arrays in problem.py, and each pair of chunks is an ordinary problem with a query offset.
+axis of the arrays in operands.py, and each pair of chunks is an ordinary problem with a query offset.
 """
 
 import dataclasses
@@ -16,8 +16,11 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from ... import _core
-from . import api, checks, primitives, softmax
-from .problem import Arrays, Options
+from ..._core import Arrays
+from ..._core.arguments import as_flag
+from ..._core.precision import as_precision
+from . import api, checks, layout, primitives, softmax
+from .problem import Options
 
 AnyArray = TypeVar("AnyArray", jax.Array, np.ndarray)
 
@@ -69,9 +72,8 @@ def ring_attention(
         raise ValueError(
             f"axis_name is {axis_name!r}; expected an axis of an enclosing jax.shard_map"
         ) from None
-    *batch, rows, heads, dim = query.shape
-    columns = key.shape[-3]
-    chunks = 2 if checks.flag("zigzag", zigzag) else 1
+    rows, columns = query.shape[-3], key.shape[-3]
+    chunks = 2 if as_flag("zigzag", zigzag) else 1
     if rows % chunks or columns % chunks:
         raise ValueError(
             f"query and key have shards of {rows} and {columns}; expected even lengths with zigzag"
@@ -80,31 +82,25 @@ def ring_attention(
     def chunked(x: jax.Array, axis: int) -> jax.Array:
         return x.reshape(*x.shape[:axis], chunks, x.shape[axis] // chunks, *x.shape[axis:][1:])
 
-    given = {"query": chunked(query, -3), "key": chunked(key, -3), "value": chunked(value, -3)}
+    if segment_ids is not None and rows != columns:
+        raise ValueError(
+            f"key has length {columns}; expected the query's, {rows}, since segment_ids is given"
+        )
+    static_scale, given = checks.scale(scale, query)
+    given |= {"query": chunked(query, -3), "key": chunked(key, -3), "value": chunked(value, -3)}
+    given |= checks.optional_arrays({"segment_ids": segment_ids, "sinks": sinks}, query, key)
     if segment_ids is not None:
-        if rows != columns:
-            raise ValueError(
-                f"key has length {columns}; expected the query's, {rows}, since segment_ids is given"
-            )
-        ids = checks.segment_ids("segment_ids", segment_ids, batch, rows)
-        given["query_segments"] = given["key_segments"] = chunked(ids, -1)
+        given["query_segments"] = given["key_segments"] = chunked(given["query_segments"], -1)
     if sinks is not None:
-        given["sinks"] = checks.real("sinks", sinks, (*batch, heads), "[..., heads]")[..., None, :]
-    static_scale, scale_array = api.split_scale(scale, dim)
-    if scale_array is not None:
-        given["scale"] = scale_array
+        given["sinks"] = given["sinks"][..., None, :]
     left, right = checks.window(local_window_size, is_causal)
-    options = Options(
-        static_scale,
-        left,
-        right,
-        checks.soft_cap(logits_soft_cap),
-        precision=jax.default_matmul_precision.value,
-    )
+    options = Options(static_scale, left, right, checks.soft_cap(logits_soft_cap), precision=as_precision())
 
     ring = Ring(axis_name, devices, chunks, options, implementation)
-    arrays = _core.vary_together({**api.to_arrays(given), **ring.starts(rows // chunks, columns // chunks)})
-    return api.merge_heads(_attend(ring, arrays)).reshape(*query.shape[:-1], value.shape[-1])
+    arrays = _core.vary_together(
+        {**layout.to_operands(given), **ring.starts(rows // chunks, columns // chunks)}
+    )
+    return layout.merge_heads(_attend(ring, arrays)).reshape(*query.shape[:-1], value.shape[-1])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,7 +134,9 @@ class Ring:
 
         def differentiate(problem: Arrays, staying: Arrays, travelling: Arrays) -> tuple[Arrays, Arrays]:
             wanted = {name: jax.typeof(problem[name]) for name in staying}
-            part = primitives.gradients(problem, wanted, self.options, self.implementation)
+            part = primitives.gradients(
+                problem, wanted, implementation=self.implementation, options=self.options
+            )
             return tuple(  # type: ignore[return-value]
                 {name: x + part[name].astype(dtype) for name, x in sums.items()}
                 for sums in (staying, travelling)
@@ -160,7 +158,8 @@ class Ring:
     ) -> tuple[Arrays, Arrays]:
         """Folds `visit(problem, staying, travelling)` over all the keys that this device's queries may see.
 
-        The sums in `travelling` go round with the keys they belong to, and end at home.
+        The sums in `staying` remain on this device. Those in `travelling` are sent on with the keys that they
+        belong to, and return to the keys' own device at the end.
         """
 
         def visit_shard(keys: Arrays, staying: Arrays, travelling: Arrays) -> tuple[Arrays, Arrays]:
@@ -174,12 +173,12 @@ class Ring:
             staying, travelling = visit_shard(*carry)
             return next_keys, staying, self._send(travelling, 1)
 
-        first, last = self._reach(arrays["query"].shape[-2], arrays["key"].shape[-2])
+        first, last = self._shard_range(arrays["query"].shape[-2], arrays["key"].shape[-2])
         keys = self._send({name: arrays[name] for name in _TRAVELLING if name in arrays}, first)
         staying, travelling = visit_shard(*lax.fori_loop(first, last, step, (keys, staying, travelling)))
         return staying, self._send(travelling, -last)
 
-    def _reach(self, rows: int, columns: int) -> tuple[int, int]:
+    def _shard_range(self, rows: int, columns: int) -> tuple[int, int]:
         """The least and greatest n for which a device needs the keys of the device n places before it."""
         left, right = self.options.window_left, self.options.window_right
         if self.chunks == 1 and rows == columns > 0 and left is not None and right is not None:
@@ -201,7 +200,7 @@ class Ring:
         return {name: jnp.flip(x, axes.get(name, _CHUNK_AXIS)) for name, x in arrays.items()}
 
     def _problem(self, arrays: Arrays) -> Arrays:
-        problem = {name: x for name, x in arrays.items() if name != "sinks"}  # The merge starts from them.
+        problem = {name: x for name, x in arrays.items() if name != "sinks"}  # softmax.start has them
         offset = problem.pop("query_start") - problem.pop("key_start")
         if self.options.window_left is not None or self.options.window_right is not None:
             *leading, columns, _ = arrays["key"].shape

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from .problem import Arrays
+from ..._core import Arrays
 
 
 def _spec(x: jax.Array) -> tuple[Any, ...]:

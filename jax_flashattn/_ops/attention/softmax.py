@@ -1,13 +1,26 @@
-"""A softmax as `row_max` and `row_sum`, which problem.py describes, and what follows from the two."""
+"""A softmax as two statistics for each row: its probabilities are exp(logit - row_max) / row_sum.
+
+The backward pass reads these and not lse = row_max + log(row_sum), where a maximum of -1e9 would round the
+sum away. Both are finite: a row with no visible key has a sum of 0.
+"""
 
 import jax
 import jax.numpy as jnp
 
-from .problem import Arrays, accumulator_dtype
+from ..._core import Arrays
+from ..._core.precision import accumulator_dtype
+
+
+def unfused(product: jax.Array) -> jax.Array:
+    """Keeps XLA from fusing a product with the next sum into an FMA. It changes no finite value.
+
+    XLA would fuse only some uses of a logit, and a huge one would then differ from its own row's maximum.
+    """
+    return jnp.maximum(product, jnp.finfo(product.dtype).min)
 
 
 def start(arrays: Arrays) -> Arrays:
-    """The rows of `query` before they have seen a key. A sink is one logit that has no value."""
+    """The statistics before any key is seen. A sink is one logit that has no value."""
     row = arrays["query"][..., 0]
     dtype = accumulator_dtype(row.dtype)
     row_max, row_sum = jnp.full_like(row, jnp.finfo(dtype).min, dtype), jnp.zeros_like(row, dtype)
@@ -24,12 +37,12 @@ def divisor(row_sum: jax.Array) -> jax.Array:
 
 
 def probabilities(logits: jax.Array, row_max: jax.Array, row_sum: jax.Array) -> jax.Array:
-    """At most 1, even if a huge logit has been rounded otherwise than when the row was summed."""
+    """Clamped to 1, since a huge logit may be rounded differently here than in the forward pass."""
     return jnp.exp(jnp.minimum(logits - row_max - jnp.log(divisor(row_sum)), 0))
 
 
 def finite_lse(rows: Arrays) -> jax.Array:
-    """The log-sum-exp, but for the -inf of a row with no visible key, which jax_debug_infs would report."""
+    """The log-sum-exp. It is finite even for a row with no visible key: jax_debug_infs would report -inf."""
     return rows["row_max"] + jnp.log(divisor(rows["row_sum"]))
 
 

@@ -8,13 +8,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ..._core import Arrays
+from ..._core.precision import accumulator_dtype
 from . import dropout
-from .problem import MAX_DISTANCE, Arrays, Options, accumulator_dtype
+from .operands import LOGIT_AXES, OPERANDS, Pairs
+from .problem import MAX_DISTANCE, Options
+from .softmax import unfused
 
 Carry = TypeVar("Carry")
 
 BLOCK_SIZE = 256
-# On a GPU each turn of a loop waits for the host, so there should be fewer.
+# On a GPU each iteration of a loop waits for the host, so there should be fewer.
 GPU_BLOCK_SIZE = 512
 # A few queries take wider tiles, or the loop's overhead would dominate decoding.
 MAX_BLOCK_COLUMNS = 2048
@@ -48,7 +52,7 @@ class Block(NamedTuple):
         )
 
     def put_new(self, x: jax.Array, update: jax.Array, axis: int) -> jax.Array:
-        """`put`, but what the block before has written stays."""
+        """Like `put`, but leaves the positions that overlap the previous block as they are."""
         if self.is_new is not None:
             update = jnp.where(self.is_new.reshape(-1, *[1] * ~axis), update, self.take(x, axis))
         return self.put(x, update, axis)
@@ -76,12 +80,11 @@ def for_each_block(
     return lax.fori_loop(jnp.int32(begin // size), jnp.int32(-(-end // size)), step, carry)
 
 
-def _rounded(product: jax.Array) -> jax.Array:
-    """Keeps a product from being fused with the next sum, as XLA would do for only some uses of a logit.
-
-    A huge logit would then differ from its own row's maximum by many nats. The bound changes no finite value.
-    """
-    return jnp.maximum(product, jnp.finfo(product.dtype).min)
+def with_logit_axes(name: str, x: jax.Array) -> jax.Array:
+    """Gives the operand `name`, or its gradient, an axis of size 1 for each of g, t and s that it lacks."""
+    axes = OPERANDS[name].axes
+    first = x.ndim - len(axes)
+    return jnp.expand_dims(x, [first + i for i, axis in enumerate(LOGIT_AXES) if axis not in axes])
 
 
 class Tile(NamedTuple):
@@ -90,6 +93,7 @@ class Tile(NamedTuple):
     key: jax.Array  # [..., h, columns, d], zero past the key length
     value: jax.Array  # [..., h, columns, e], likewise
     logits: jax.Array  # [..., h, g, rows, columns], -inf where hidden
+    pairs: Pairs
     cap_slope: jax.Array | None  # the soft cap's derivative
     dropout_factor: jax.Array | None  # 0 or 1 / (1 - rate)
 
@@ -153,6 +157,11 @@ class Tiling:
             return x
         return jnp.where(rows.positions[:, None] < self.query_length[..., None, None, None], x, 0)
 
+    def part(self, name: str, rows: Block, columns: Block) -> jax.Array:
+        """A tile's part of an operand, as the functions of its row take it."""
+        x, axis = with_logit_axes(name, self.arrays[name]), self.arrays["query"].ndim - 2
+        return columns.take(rows.take(x, axis), axis + 1)
+
     def tile(self, query: jax.Array, rows: Block, columns: Block) -> Tile:
         arrays, options = self.arrays, self.options
         key, value = columns.take(arrays["key"], -2), columns.take(arrays["value"], -2)
@@ -160,18 +169,21 @@ class Tiling:
             in_range = columns.positions[:, None] < self.key_length[..., None, None]
             key, value = jnp.where(in_range, key, 0), jnp.where(in_range, value, 0)
 
-        logits = _rounded(self.scale * self.product("...gtd,...sd->...gts", query, key))
+        logits = unfused(self.scale * self.product("...gtd,...sd->...gts", query, key))
         cap_slope = None
         if options.soft_cap is not None:
             ratio = logits / options.soft_cap
             # The slope is 1 - tanh^2, which would cancel near the cap.
-            logits, cap_slope = _rounded(options.soft_cap * jnp.tanh(ratio)), jnp.cosh(ratio) ** -2
-        if "bias" in arrays:
-            logits += columns.take(rows.take(arrays["bias"], -2), -1).astype(self.dtype)
-        distance = columns.positions - rows.positions[:, None] - self.offset[..., None, None, None]
-        if "alibi_slopes" in arrays:
-            logits -= _rounded(arrays["alibi_slopes"][..., None, None] * jnp.abs(distance).astype(self.dtype))
-        if conditions := self._conditions(rows, columns, distance):
+            logits, cap_slope = unfused(options.soft_cap * jnp.tanh(ratio)), jnp.cosh(ratio) ** -2
+        query_index, key_index = rows.positions[:, None], columns.positions
+        pairs = Pairs(query_index, key_index, key_index - query_index - self.offset[..., None, None, None])
+        conditions = self._conditions(rows, columns, pairs.distance)
+        for row in OPERANDS.rows:
+            if row.term and row.name in arrays:
+                logits += row.term(self.part(row.name, rows, columns).astype(self.dtype), pairs)
+            if row.visible and row.name in arrays:
+                conditions.append(row.visible(self.part(row.name, rows, columns), pairs))
+        if conditions:
             logits = jnp.where(functools.reduce(jnp.logical_and, conditions), logits, -jnp.inf)
 
         dropout_factor = None
@@ -182,10 +194,10 @@ class Tiling:
                 options.dropout_rate,
             )
             dropout_factor = kept.astype(self.dtype) / (1 - options.dropout_rate)
-        return Tile(key, value, logits, cap_slope, dropout_factor)
+        return Tile(key, value, logits, pairs, cap_slope, dropout_factor)
 
     def _conditions(self, rows: Block, columns: Block, distance: jax.Array) -> list[jax.Array]:
-        """What must all hold for a key to be visible. `distance` is key position minus query position."""
+        """What the window, the lengths and the segments demand of a visible pair."""
         arrays, options = self.arrays, self.options
         conditions = []
         if rows.is_new is not None:
@@ -202,6 +214,4 @@ class Tiling:
         if "key_segments" in arrays:
             query_ids = rows.take(arrays["query_segments"], -1)[..., None, :, None]
             conditions.append(query_ids == columns.take(arrays["key_segments"], -1)[..., None, None, :])
-        if "mask" in arrays:
-            conditions.append(columns.take(rows.take(arrays["mask"], -2), -1))
         return conditions

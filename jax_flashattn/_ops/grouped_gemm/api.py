@@ -1,6 +1,7 @@
 """`grouped_matmul`: its contract and its checks."""
 
 import contextlib
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -8,12 +9,12 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from ..._core import Implementation, check_implementation
-from ..._core.arguments import FLOAT_NAMES, FLOATS, as_array, as_counts, as_floats, shaped
-from ..._core.precision import as_precision
+from ..._core import Implementation, Operand, check_implementation
+from ..._core.arguments import FLOAT_NAMES, FLOATS, as_array, as_counts, as_flag, as_floats, shaped
+from ..._core.precision import accumulator_dtype, as_precision
 from . import sharding
 from .activations import Activation, check_activation
-from .groups import accumulator_dtype
+from .operands import EPILOGUE
 
 
 def grouped_matmul(
@@ -66,10 +67,10 @@ def grouped_matmul(
     Returns:
         [M, N], or [M, N / 2] with "swiglu".
     """
+    arguments = dict(locals())  # The epilogue's arrays are read from here by their rows in operands.py.
     check_implementation(implementation)
     check_activation(activation)
-    if not isinstance(transpose_rhs, bool | np.bool_):
-        raise TypeError(f"transpose_rhs is {transpose_rhs!r}; expected True or False")
+    transpose_rhs = as_flag("transpose_rhs", transpose_rhs)
     lhs, rhs = as_floats("lhs", lhs), as_floats("rhs", rhs)
     num_groups, columns = _check_matrices(lhs, rhs, transpose_rhs)
     if activation == "swiglu" and columns % 2:
@@ -79,16 +80,14 @@ def grouped_matmul(
         lhs, rhs = lhs.astype(out_dtype), rhs.astype(out_dtype)
 
     operands = {"lhs": lhs, "rhs": rhs, **group_operands(group_sizes, group_offset, num_groups)}
-    if not (isinstance(alpha, int | float) and alpha == 1):
-        operands["alpha"] = _scale("alpha", alpha, num_groups, lhs.dtype)
-    beta = _scale("beta", beta, num_groups, lhs.dtype)
-    if c is not None:
-        operands |= {"c": shaped("c", as_floats("c", c), {"[M, N]": (lhs.shape[0], columns)}), "beta": beta}
-    if bias is not None:
-        bias = shaped("bias", as_floats("bias", bias), {"[G, N]": (num_groups, columns), "[N]": (columns,)})
-        if bias.ndim == 1:  # Widened first, so that its gradient is summed over the groups before rounding.
-            bias = jnp.broadcast_to(bias.astype(accumulator_dtype(lhs.dtype)), (num_groups, columns))
-        operands["bias"] = bias
+    sizes = {"m": lhs.shape[0], "k": lhs.shape[1], "n": columns, "g": num_groups}
+    is_unscaled = isinstance(alpha, int | float) and alpha == 1
+    arguments |= {"alpha": None if is_unscaled else as_array("alpha", alpha), "beta": as_array("beta", beta)}
+    for row in EPILOGUE:
+        if arguments[row.name] is not None:
+            operands[row.name] = _epilogue_operand(row, arguments[row.name], sizes, lhs.dtype)
+    if c is None:
+        del operands["beta"]
 
     out = sharding.product(
         operands,
@@ -96,7 +95,7 @@ def grouped_matmul(
         out_dtype=out_dtype,
         precision=as_precision(precision),
         implementation=implementation,
-        transpose_rhs=bool(transpose_rhs),
+        transpose_rhs=transpose_rhs,
     )
     return out if out_sharding is None else _reshard(out, out_sharding)
 
@@ -134,7 +133,7 @@ def _check_matrices(lhs: jax.Array, rhs: jax.Array, transpose_rhs: bool) -> tupl
 def group_operands(group_sizes: ArrayLike, offset: ArrayLike | None, num_groups: int) -> dict[str, jax.Array]:
     sizes = as_counts("group_sizes", group_sizes)
     if offset is None:
-        return {"group_sizes": shaped("group_sizes", sizes, {"[G]": (num_groups,)})}
+        return {"group_sizes": shaped("group_sizes", sizes, {"g": num_groups}, "g")}
     if sizes.ndim != 1 or len(sizes) < num_groups:
         raise ValueError(
             f"group_sizes has shape {sizes.shape}; expected one axis of at least G = {num_groups}"
@@ -145,12 +144,13 @@ def group_operands(group_sizes: ArrayLike, offset: ArrayLike | None, num_groups:
             f"since rhs holds {num_groups} of the {len(sizes)} groups"
         )
     # jax.lax.ragged_dot takes its offset with shape [1].
-    offset = shaped("group_offset", as_counts("group_offset", offset), {"a scalar": (), "[1]": (1,)})
+    offset = shaped("group_offset", as_counts("group_offset", offset), {"1": 1}, "", "1")
     return {"group_sizes": sizes, "group_offset": offset.reshape(())}
 
 
-def _scale(name: str, x: ArrayLike, num_groups: int, dtype: DTypeLike) -> jax.Array:
-    x = shaped(name, as_array(name, x), {"a scalar": (), "[G]": (num_groups,)})
-    if x.dtype not in FLOATS and not jnp.issubdtype(x.dtype, jnp.integer):
-        raise TypeError(f"{name} has dtype {x.dtype.name}; expected real numbers")
-    return jnp.broadcast_to(x.astype(accumulator_dtype(dtype)), (num_groups,))
+def _epilogue_operand(row: Operand, x: ArrayLike, sizes: Mapping[str, int], dtype: DTypeLike) -> jax.Array:
+    x = shaped(row.name, row.convert(x, dtype), sizes, row.axes, row.axes.removeprefix("g"))
+    if x.ndim == len(row.axes):
+        return x
+    # Widened first, so that its gradient is summed over the groups before it is rounded.
+    return jnp.broadcast_to(x.astype(accumulator_dtype(dtype)), (sizes["g"], *x.shape))

@@ -1,4 +1,4 @@
-"""The grouped products on the kernels: padding, scratch, and the calls into csrc/ffi/grouped_gemm.cc."""
+"""The grouped products on the kernels: padding, workspace, and the calls into csrc/ffi/grouped_gemm.cc."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,14 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
 
-from ..._core import Handler, Obstacle, dtype_obstacle, missing_kernel
-from . import portable
+from ..._core import Arrays, DType, Handler, Obstacle, dtype_obstacle, missing_kernel
 from .activations import Activation
-
-Arrays = Mapping[str, jax.Array]
+from .operands import EPILOGUE
 
 _PRODUCT = Handler("jfa_grouped_product")
-_OUTER_PRODUCT = Handler("jfa_grouped_outer_product")
+_WGRAD = Handler("jfa_grouped_outer_product")
 
 _ALIGNMENT = 8  # The kernels copy rows in runs of 16 bytes.
 
@@ -52,7 +50,7 @@ def _resize(x: jax.Array, axis: int, size: int, parts: int = 1) -> jax.Array:
 
 
 def _plan(batch: tuple[int, ...], num_groups: int) -> jax.ShapeDtypeStruct:
-    """Scratch for `Plan` in csrc/grouped_gemm/schedule.h."""
+    """The workspace for `Plan` in csrc/grouped_gemm/schedule.h."""
     return jax.ShapeDtypeStruct((*batch, 2 * num_groups + 3), jnp.int32)
 
 
@@ -61,8 +59,6 @@ def product(operands: Arrays, **params: Any) -> Arrays:
     lhs, rhs = operands["lhs"], operands["rhs"]
     batch, num_groups = lhs.shape[:-2], rhs.shape[-3]
     depth_axis, column_axis = (-1, -2) if params["transpose_rhs"] else (-2, -1)
-    if 0 in (*lhs.shape[:-1], num_groups, rhs.shape[column_axis]):
-        return portable.product(operands, **params)  # No work: the results are empty or zero.
 
     parts = 2 if activation == "swiglu" else 1
     columns = rhs.shape[column_axis] // parts
@@ -70,9 +66,10 @@ def product(operands: Arrays, **params: Any) -> Arrays:
     padded = dict(operands)
     padded["lhs"] = _resize(lhs, -1, depth)
     padded["rhs"] = _resize(_resize(rhs.astype(lhs.dtype), depth_axis, depth), column_axis, width, parts)
-    for name in operands.keys() & {"bias", "c"}:
-        x = operands[name]
-        padded[name] = _resize(x if x.dtype == lhs.dtype else x.astype(jnp.float32), -1, width, parts)
+    for row in EPILOGUE:
+        if (x := operands.get(row.name)) is not None:
+            x = x.astype(jnp.float32) if row.dtype is DType.FLOAT and x.dtype != lhs.dtype else x
+            padded[row.name] = _resize(x, -1, width, parts) if row.axes.endswith("n") else x
 
     result_parts = {"out": 1, "preactivation": parts} if params["keep_preactivation"] else {"out": 1}
     types = {
@@ -89,13 +86,11 @@ def product(operands: Arrays, **params: Any) -> Arrays:
     return {name: _resize(results[name], -1, columns, count) for name, count in result_parts.items()}
 
 
-def outer_product(operands: Arrays, *, num_groups: int, out_dtype: jnp.dtype, **_: Any) -> Arrays:
+def wgrad(operands: Arrays, *, num_groups: int, out_dtype: jnp.dtype, **_: Any) -> Arrays:
     lhs, rhs = operands["lhs"], operands["rhs"]
     batch, rows, columns = lhs.shape[:-2], lhs.shape[-1], rhs.shape[-1]
-    if 0 in (*lhs.shape, columns, num_groups):
-        return {"out": jnp.zeros((*batch, num_groups, rows, columns), out_dtype)}
 
     padded = {**operands, "lhs": _resize(lhs, -1, _aligned(rows)), "rhs": _resize(rhs, -1, _aligned(columns))}
     out = jax.ShapeDtypeStruct((*batch, num_groups, _aligned(rows), _aligned(columns)), out_dtype)
-    results = _OUTER_PRODUCT(padded, {"out": out, "plan": _plan(batch, num_groups)}, batch_rank=len(batch))
+    results = _WGRAD(padded, {"out": out, "plan": _plan(batch, num_groups)}, batch_rank=len(batch))
     return {"out": results["out"][..., :rows, :columns]}

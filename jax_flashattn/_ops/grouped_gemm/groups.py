@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 
 
 class Groups(NamedTuple):
@@ -36,7 +35,3 @@ class Groups(NamedTuple):
         starts, ends = (bound[..., None, :] for bound in self.bounds(rows))
         row = jnp.arange(rows, dtype="int32")[:, None]
         return jnp.where((starts <= row) & (row < ends), values[..., None, :], 0).sum(-1, keepdims=True)
-
-
-def accumulator_dtype(dtype: DTypeLike) -> jnp.dtype:
-    return jnp.dtype("float64" if dtype == jnp.float64 else "float32")

@@ -5,17 +5,17 @@ the mean group, which bounds the work at about 4/3 · M·K·N whatever the sizes
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ..._core import Arrays
+from ..._core.precision import accumulator_dtype
 from .activations import ACTIVATIONS, Activation
-from .groups import Groups, accumulator_dtype
-
-Arrays = Mapping[str, jax.Array]
+from .groups import Groups
 
 
 class _Tile(NamedTuple):
@@ -77,6 +77,7 @@ def product(
     out_dtype: jnp.dtype,
     keep_preactivation: bool,
     precision: lax.PrecisionLike,
+    **_: Any,
 ) -> Arrays:
     lhs, rhs = operands["lhs"], operands["rhs"]
     rows, columns = lhs.shape[0], rhs.shape[1 if transpose_rhs else 2]
@@ -109,14 +110,14 @@ def product(
 
 
 @_over_batch_axes
-def outer_product(
-    operands: Arrays, *, num_groups: int, out_dtype: jnp.dtype, precision: lax.PrecisionLike
+def wgrad(
+    operands: Arrays, *, num_groups: int, out_dtype: jnp.dtype, precision: lax.PrecisionLike, **_: Any
 ) -> Arrays:
     lhs, rhs = operands["lhs"], operands["rhs"]
     wide = accumulator_dtype(lhs.dtype)
     shape = (lhs.shape[1], rhs.shape[1])
 
-    # Only the current group's sum is kept wide. Each of its tiles overwrites its slot in `out`.
+    # Only the current group has an accumulator. Each of its tiles overwrites the group's matrix in `out`.
     def step(state: tuple[jax.Array, jax.Array, jax.Array], tile: _Tile) -> tuple[jax.Array, ...]:
         out, total, previous_group = state
         # Both sides are masked, since 0 · NaN is NaN.

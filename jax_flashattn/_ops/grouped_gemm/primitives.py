@@ -1,28 +1,32 @@
 """Two primitives that are closed under differentiation and transposition.
 
-    product:        out[rows of g] = activation(alpha[g] · lhs[rows of g] @ rhs[g] + beta[g] · c + bias[g])
-    outer product:  out[g] = alpha[g] · lhs[rows of g].T @ rhs[rows of g]
+    product:  out[rows of g] = activation(alpha[g] · lhs[rows of g] @ rhs[g] + beta[g] · c + bias[g])
+    wgrad:    out[g] = alpha[g] · lhs[rows of g].T @ rhs[rows of g]
 
-Both multiply in the dtype of `lhs`. Their tangents are sums of bilinear calls, one for each operand that is
-differentiated, so a frozen operand costs nothing and derivatives of any order follow.
+The gradient of the weights is a wgrad. That of the rows, dgrad, is a product with `transpose_rhs` flipped.
+Both primitives multiply in the dtype of `lhs`. Their tangents are sums of bilinear calls, one for each
+operand that is differentiated, so a frozen operand costs nothing and derivatives of any order follow.
 """
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
-from jax.interpreters import ad
 
-from ..._core import Operator, result_like, vary_together
+from ..._core import Arrays, Operator, autodiff, result_like, vary_together
+from ..._core.autodiff import Types
+from ..._core.precision import accumulator_dtype
 from . import cuda, portable
 from .activations import ACTIVATIONS, Activation
-from .groups import Groups, accumulator_dtype
+from .groups import Groups
+from .operands import OPERANDS, WGRAD_OPERANDS
 
-_GROUP_AXES = {"group_sizes": ["group"], "group_offset": [], "alpha": ["group"]}
+# The params that say what one call computes. The calls of a gradient rule inherit all the others.
+_OWN_PARAMS = ("activation", "transpose_rhs", "out_dtype", "keep_preactivation", "num_groups")
 
 
 def _product_types(
@@ -41,40 +45,43 @@ def _product_types(
     return {name: result_like(operands["lhs"], 1, [width], out_dtype) for name, width in widths.items()}
 
 
-def _outer_product_types(
+def _wgrad_types(
     operands: dict[str, ShapedArray], *, num_groups: int, out_dtype: jnp.dtype, **_: Any
 ) -> dict[str, ShapedArray]:
     lhs, rhs = operands["lhs"], operands["rhs"]
     return {"out": result_like(lhs, 2, [num_groups, lhs.shape[-1], rhs.shape[-1]], out_dtype)}
 
 
+def _product_is_empty(operands: Types, *, transpose_rhs: bool, **_: Any) -> bool:
+    rhs = operands["rhs"]
+    return 0 in (*operands["lhs"].shape[:-1], rhs.shape[-3], rhs.shape[-2 if transpose_rhs else -1])
+
+
+def _wgrad_is_empty(operands: Types, *, num_groups: int, **_: Any) -> bool:
+    return 0 in (*operands["lhs"].shape, operands["rhs"].shape[-1], num_groups)
+
+
 PRODUCT = Operator(
     "grouped_product",
     function="grouped_matmul",
-    whole_axes={
-        "lhs": ["row", "contracted"],
-        "rhs": ["group", "second", "last"],
-        "bias": ["group", "column"],
-        "c": ["row", "column"],
-        "beta": ["group"],
-        **_GROUP_AXES,
-    },
+    table=OPERANDS,
     result_types=_product_types,
     portable=portable.product,
     kernel=cuda.product,
     obstacle=cuda.obstacle,
-    broadcastable={"rhs"},
+    is_empty=_product_is_empty,
     has_weights=True,
 )
 
-OUTER_PRODUCT = Operator(
-    "grouped_outer_product",
+WGRAD = Operator(
+    "grouped_wgrad",
     function="grouped_matmul",
-    whole_axes={"lhs": ["row", "column"], "rhs": ["row", "column"], **_GROUP_AXES},
-    result_types=_outer_product_types,
-    portable=portable.outer_product,
-    kernel=cuda.outer_product,
+    table=WGRAD_OPERANDS,
+    result_types=_wgrad_types,
+    portable=portable.wgrad,
+    kernel=cuda.wgrad,
     obstacle=cuda.obstacle,
+    is_empty=_wgrad_is_empty,
     has_weights=True,
 )
 
@@ -82,9 +89,9 @@ OUTER_PRODUCT = Operator(
 class _Bilinear:
     """Both products with no epilogue but `alpha`, on the groups and with the settings of one call."""
 
-    def __init__(self, operands: dict[str, Any], num_groups: int, params: dict[str, Any]) -> None:
+    def __init__(self, operands: Arrays, num_groups: int, params: Mapping[str, Any]) -> None:
         self.groups = Groups(operands["group_sizes"], operands.get("group_offset"), num_groups)
-        self._settings = {name: params[name] for name in ("implementation", "precision")}
+        self._settings = {name: x for name, x in params.items() if name not in _OWN_PARAMS}
 
     def _bind(self, operator: Operator, operands: dict[str, Any], **params: Any) -> jax.Array:
         operands |= {"group_sizes": self.groups.sizes, "group_offset": self.groups.offset}
@@ -100,21 +107,19 @@ class _Bilinear:
             PRODUCT, {"lhs": lhs, "rhs": rhs, "alpha": alpha}, transpose_rhs=transpose, **epilogue
         )
 
-    def outer_product(
-        self, lhs: jax.Array, rhs: jax.Array, alpha: jax.Array | None, dtype: jnp.dtype
-    ) -> jax.Array:
+    def wgrad(self, lhs: jax.Array, rhs: jax.Array, alpha: jax.Array | None, dtype: jnp.dtype) -> jax.Array:
         operands = {"lhs": lhs, "rhs": rhs, "alpha": alpha}
-        return self._bind(OUTER_PRODUCT, operands, num_groups=self.groups.num_groups, out_dtype=dtype)
+        return self._bind(WGRAD, operands, num_groups=self.groups.num_groups, out_dtype=dtype)
 
-    def summed_outer_product(
+    def summed_wgrad(
         self, lhs: jax.Array, rhs: jax.Array, alpha: jax.Array | None, dtype: jnp.dtype, axes: Sequence[int]
     ) -> jax.Array:
-        """`outer_product`, summed over the batch `axes`: the gradient of weights that those axes share."""
+        """`wgrad`, summed over the batch `axes`: the gradient of weights that those axes share."""
         if not axes:
-            return self.outer_product(lhs, rhs, alpha, dtype)
+            return self.wgrad(lhs, rhs, alpha, dtype)
         wide, rows, count = accumulator_dtype(lhs.dtype), lhs.shape[-2], self.groups.num_groups
         if any(jax.typeof(lhs).sharding.spec):  # Merging the examples would gather them.
-            return self.outer_product(lhs, rhs, alpha, wide).sum(axes, keepdims=True).astype(dtype)
+            return self.wgrad(lhs, rhs, alpha, wide).sum(axes, keepdims=True).astype(dtype)
 
         # Sorts the rows of all the examples by group, so that no example needs a gradient of its own.
         def merge(x: jax.Array) -> jax.Array:
@@ -131,11 +136,12 @@ class _Bilinear:
         starts, ends = self.groups.bounds(rows)
         sizes = (ends - starts).sum(axes, dtype="int32", keepdims=True)
         merged = _Bilinear({"group_sizes": sizes}, count, self._settings)
-        return merged.outer_product(lhs, rhs, None, dtype)
+        return merged.wgrad(lhs, rhs, None, dtype)
 
 
-def _nonzero(names: Sequence[str], tangents: Sequence[Any]) -> dict[str, jax.Array]:
-    return {name: t for name, t in zip(names, tangents, strict=True) if type(t) is not ad.Zero}
+def _check_every_tangent_has_a_term(tangents: Arrays, *with_a_term: str) -> None:
+    if lacking := tangents.keys() - with_a_term:
+        raise NotImplementedError(f"the grouped product's JVP has no term for {', '.join(sorted(lacking))}")
 
 
 def _activation_tangent(activation: Activation, z: jax.Array, dz: jax.Array) -> jax.Array:
@@ -143,14 +149,8 @@ def _activation_tangent(activation: Activation, z: jax.Array, dz: jax.Array) -> 
     return jax.jvp(ACTIVATIONS[activation], (z.astype(wide),), (dz.astype(wide),))[1].astype(z.dtype)
 
 
-def _product_jvp(
-    primals: Sequence[jax.Array],
-    tangents: Sequence[Any],
-    *,
-    names: tuple[str, ...],
-    **params: Any,
-) -> tuple[list[jax.Array], list[jax.Array]]:
-    x, d = dict(zip(names, primals, strict=True)), _nonzero(names, tangents)
+def _product_jvp(x: Arrays, d: Arrays, **params: Any) -> tuple[Arrays, Arrays]:
+    _check_every_tangent_has_a_term(d, "lhs", "rhs", "bias", "alpha", "c", "beta")
     lhs, rhs, alpha = x["lhs"], x["rhs"], x.get("alpha")
     activation, dtype, transpose = params["activation"], params["out_dtype"], params["transpose_rhs"]
     rows, wide = lhs.shape[-2], accumulator_dtype(lhs.dtype)
@@ -163,7 +163,7 @@ def _product_jvp(
     if "rhs" in d:
         terms.append(bilinear.product(lhs, d["rhs"], alpha, dtype, transpose))
     if "bias" in d:
-        # A bias is the weight of a column of ones, so its gradient is one more outer product.
+        # A bias is the weight of a column of ones, so its gradient is one more wgrad.
         ones = jnp.ones_like(lhs.sum(-1, keepdims=True))
         terms.append(bilinear.product(ones, d["bias"][..., None, :], None, dtype, False))
     scaled = []
@@ -186,35 +186,33 @@ def _product_jvp(
     if activation:
         # The checkpoint makes `z` the only residual, in place of several float32 factors of the slope.
         d_out = jax.checkpoint(functools.partial(_activation_tangent, activation), prevent_cse=False)(z, dz)
-    return ([results["out"], z], [d_out, dz]) if params["keep_preactivation"] else ([results["out"]], [d_out])
+    return results, {"out": d_out, "preactivation": dz}
 
 
-def _outer_product_jvp(
-    primals: Sequence[jax.Array],
-    tangents: Sequence[Any],
-    *,
-    names: tuple[str, ...],
-    num_groups: int,
-    out_dtype: jnp.dtype,
-    **params: Any,
-) -> tuple[list[jax.Array], list[jax.Array]]:
-    x, d = dict(zip(names, primals, strict=True)), _nonzero(names, tangents)
+def _wgrad_jvp(
+    x: Arrays, d: Arrays, *, num_groups: int, out_dtype: jnp.dtype, **params: Any
+) -> tuple[Arrays, Arrays]:
+    _check_every_tangent_has_a_term(d, "lhs", "rhs", "alpha")
     lhs, rhs, alpha = x["lhs"], x["rhs"], x.get("alpha")
-    outer_product = _Bilinear(x, num_groups, params).outer_product
+    wgrad = _Bilinear(x, num_groups, params).wgrad
     terms = []
     if "lhs" in d:
-        terms.append(outer_product(d["lhs"], rhs, alpha, out_dtype))
+        terms.append(wgrad(d["lhs"], rhs, alpha, out_dtype))
     if "rhs" in d:
-        terms.append(outer_product(lhs, d["rhs"], alpha, out_dtype))
+        terms.append(wgrad(lhs, d["rhs"], alpha, out_dtype))
     if "alpha" in d:
-        unscaled = outer_product(lhs, rhs, None, d["alpha"].dtype)
+        unscaled = wgrad(lhs, rhs, None, d["alpha"].dtype)
         terms.append((d["alpha"][..., None, None] * unscaled).astype(out_dtype))
-    return [outer_product(lhs, rhs, alpha, out_dtype)], [functools.reduce(jnp.add, terms)]
+    return {"out": wgrad(lhs, rhs, alpha, out_dtype)}, {"out": functools.reduce(jnp.add, terms)}
 
 
-def _linear_operand(operands: dict[str, Any], activation: Activation = None) -> str:
-    linear = [name for name, x in operands.items() if ad.is_undefined_primal(x)]
-    if linear not in (["lhs"], ["rhs"]) or activation or operands.keys() & {"bias", "c"}:
+def _linear_operand(known: Arrays, wanted: Types, activation: Activation = None) -> str:
+    linear = list(wanted)
+    if (
+        linear not in (["lhs"], ["rhs"])
+        or activation
+        or known.keys() - {"d_out", *(row.name for row in WGRAD_OPERANDS.rows)}
+    ):
         raise NotImplementedError(
             f"grouped_matmul cannot be transposed in {' and '.join(linear)} here; expected lhs or rhs alone, "
             "with no bias, c or activation. jax.vjp serves every case."
@@ -223,47 +221,31 @@ def _linear_operand(operands: dict[str, Any], activation: Activation = None) -> 
 
 
 def _product_transpose(
-    cotangents: Sequence[Any],
-    *operands: Any,
-    names: tuple[str, ...],
-    activation: Activation,
-    transpose_rhs: bool,
-    **params: Any,
-) -> list[jax.Array | None]:
-    x = dict(zip(names, operands, strict=True))
-    linear = _linear_operand(x, activation)
-    lhs, rhs, alpha = x["lhs"], x["rhs"], x.get("alpha")
-    cotangent = ad.instantiate_zeros(cotangents[0])
-    if linear == "lhs":
-        bilinear, dtype = _Bilinear(x, rhs.shape[-3], params), lhs.aval.dtype
-        result = bilinear.product(cotangent.astype(dtype), rhs, alpha, dtype, not transpose_rhs)
-    else:
-        bilinear, cotangent = _Bilinear(x, rhs.aval.shape[-3], params), cotangent.astype(lhs.dtype)
-        shared = [axis for axis, size in enumerate(lhs.shape[:-2]) if size != rhs.aval.shape[axis]]
-        left, right = (cotangent, lhs) if transpose_rhs else (lhs, cotangent)
-        result = bilinear.summed_outer_product(left, right, alpha, rhs.aval.dtype, shared)
-        if jax.typeof(result).sharding.spec != rhs.aval.sharding.spec:  # An operand from outside the mesh.
-            result = jax.sharding.reshard(result, rhs.aval.sharding.spec)
-    return [result if name == linear else None for name in names]
+    x: Arrays, wanted: Types, *, activation: Activation, transpose_rhs: bool, **params: Any
+) -> Arrays:
+    alpha = x.get("alpha")
+    if _linear_operand(x, wanted, activation) == "lhs":  # dgrad
+        rhs, dtype = x["rhs"], wanted["lhs"].dtype
+        bilinear = _Bilinear(x, rhs.shape[-3], params)
+        return {"lhs": bilinear.product(x["d_out"].astype(dtype), rhs, alpha, dtype, not transpose_rhs)}
+    lhs, weights = x["lhs"], wanted["rhs"]
+    d_out = x["d_out"].astype(lhs.dtype)
+    shared = [axis for axis, size in enumerate(lhs.shape[:-2]) if size != weights.shape[axis]]
+    left, right = (d_out, lhs) if transpose_rhs else (lhs, d_out)
+    result = _Bilinear(x, weights.shape[-3], params).summed_wgrad(left, right, alpha, weights.dtype, shared)
+    if jax.typeof(result).sharding.spec != weights.sharding.spec:  # The weights came from outside the mesh.
+        result = jax.sharding.reshard(result, weights.sharding.spec)
+    return {"rhs": result}
 
 
-def _outer_product_transpose(
-    cotangents: Sequence[Any],
-    *operands: Any,
-    names: tuple[str, ...],
-    num_groups: int,
-    **params: Any,
-) -> list[jax.Array | None]:
-    x = dict(zip(names, operands, strict=True))
-    linear = _linear_operand(x)
+def _wgrad_transpose(x: Arrays, wanted: Types, *, num_groups: int, **params: Any) -> Arrays:
+    linear = _linear_operand(x, wanted)
     known = x["rhs" if linear == "lhs" else "lhs"]
-    weights = ad.instantiate_zeros(cotangents[0])
     bilinear = _Bilinear(x, num_groups, params)
-    result = bilinear.product(known, weights, x.get("alpha"), known.dtype, linear == "lhs")
-    return [result if name == linear else None for name in names]
+    return {linear: bilinear.product(known, x["d_out"], x.get("alpha"), known.dtype, linear == "lhs")}
 
 
-ad.primitive_jvps[PRODUCT.primitive] = _product_jvp
-ad.primitive_jvps[OUTER_PRODUCT.primitive] = _outer_product_jvp
-ad.primitive_transposes[PRODUCT.primitive] = _product_transpose
-ad.primitive_transposes[OUTER_PRODUCT.primitive] = _outer_product_transpose
+autodiff.define_jvp(PRODUCT, _product_jvp)
+autodiff.define_jvp(WGRAD, _wgrad_jvp)
+autodiff.define_transpose(PRODUCT, _product_transpose)
+autodiff.define_transpose(WGRAD, _wgrad_transpose)

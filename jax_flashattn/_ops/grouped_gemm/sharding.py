@@ -12,12 +12,13 @@ import jax.numpy as jnp
 from jax import P, lax
 from jax.sharding import AbstractMesh
 
-from ..._core import Implementation, Obstacle, mesh_axes, vary_together, warn_of_gather
+from ..._core import Arrays, Implementation, Obstacle, mesh_axes, vary_together, warn_of_gather
+from ..._core.precision import accumulator_dtype
 from .activations import ACTIVATIONS, Activation
-from .groups import Groups, accumulator_dtype
+from .groups import Groups
+from .operands import OPERANDS
 from .primitives import PRODUCT
 
-Arrays = Mapping[str, jax.Array]
 Splits = Mapping[str, tuple[str, ...]]  # the mesh axes that split "m", "g", "k" and "n"
 
 
@@ -52,9 +53,11 @@ def _on_one_device(operands: Arrays, **params: Any) -> jax.Array:
 
 def _axis_names(operands: Arrays, transpose_rhs: bool) -> dict[str, str]:
     """A letter for each axis of each operand, "." if it stays whole. Earlier operands decide the splits."""
-    columns = ".n" if operands["rhs"].ndim == 4 else "n"
-    names = {"rhs": "gnk" if transpose_rhs else f"gk{columns}", "lhs": "mk", "c": "mn", "bias": f"g{columns}"}
-    names |= {"alpha": "g", "beta": "g", "group_sizes": ".", "group_offset": ""}
+    names = {row.name: row.axes.replace("l", ".") for row in (OPERANDS["rhs"], *OPERANDS.rows)}
+    if operands["rhs"].ndim == 4:  # SwiGLU's gate and value have an axis of their own.
+        names |= {name: names[name].replace("n", ".n") for name in ("rhs", "bias")}
+    if transpose_rhs:
+        names["rhs"] = "gnk"
     return {name: letters for name, letters in names.items() if name in operands}
 
 
@@ -92,19 +95,19 @@ def _on_mesh(
         return P(*(splits[letter] or None for letter in letters))
 
     # The activation needs finished sums, and SwiGLU needs each gate on the device that has its value.
-    parts_pairs = activation == "swiglu" and operands["rhs"].ndim == 3 and bool(splits["n"])
+    splits_pairs = activation == "swiglu" and operands["rhs"].ndim == 3 and bool(splits["n"])
     wide = accumulator_dtype(operands["lhs"].dtype)
 
     def on_shards(shards: Arrays) -> jax.Array:
         # XLA's CPU compiler aborts on a bfloat16 sum over devices, unless all mesh axes are manual.
         sums_wide = not jax.sharding.get_abstract_mesh().are_all_axes_manual
         shards = _own_share(_vary_with_wide_gradients(shards) if sums_wide else shards, splits)
-        if not (splits["k"] or parts_pairs or (splits["g"] and sums_wide)):
+        if not (splits["k"] or splits_pairs or (splits["g"] and sums_wide)):
             out = _on_one_device(shards, activation=activation, out_dtype=out_dtype, **params)
             return lax.psum(out, splits["g"])  # Exact: a row is 0 on all devices but one.
         z = _on_one_device(shards, activation=None, out_dtype=wide, **params)
         z = lax.psum(z, splits["g"] + splits["k"])
-        return z if parts_pairs else ACTIVATIONS[activation](z).astype(out_dtype)
+        return z if splits_pairs else ACTIVATIONS[activation](z).astype(out_dtype)
 
     specs = {name: spec(letters) for name, letters in axis_names.items()}
     operands = jax.sharding.reshard(operands, specs)
@@ -114,7 +117,7 @@ def _on_mesh(
     function = jax.checkpoint(on_shards, prevent_cse=False) if mesh.manual_axes else on_shards
     axes = frozenset(mesh_axes(splits))  # Another may split an axis that vmap hides.
     out = jax.shard_map(function, in_specs=(specs,), out_specs=spec("mn"), axis_names=axes)(operands)
-    return ACTIVATIONS[activation](out).astype(out_dtype) if parts_pairs else out
+    return ACTIVATIONS[activation](out).astype(out_dtype) if splits_pairs else out
 
 
 def _vary_with_wide_gradients(shards: Arrays) -> Arrays:

@@ -4,12 +4,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
-from ..._core import Implementation, check_implementation, dispatch, vary_together
-from ..._core.arguments import FLOATS, as_array, as_floats, as_ids, as_number, shaped
+from ..._core import Arrays, DType, Implementation, check_implementation, report_fallback, vary_together
+from ..._core.arguments import as_flag, as_floats, as_ids, as_number, check_same_dtype, shaped
+from ..._core.precision import as_precision
 from . import cuda, portable, primitives
+from .operands import INPUTS, OPERANDS, swap_tokens_and_heads
 
 
 def chunk_kda(
@@ -52,76 +53,66 @@ def chunk_kda(
     Returns:
         The output, [B, T, H, V] in the dtype of `q`, and the final state or None.
     """
+    arguments = dict(locals())  # Arrays are read from here by their rows in operands.py.
     check_implementation(implementation)
-    if not isinstance(output_final_state, bool | np.bool_):
-        raise TypeError(f"output_final_state is {output_final_state!r}; expected True or False")
-
-    q, k, v = as_floats("q", q), as_floats("k", k), as_floats("v", v)
-    if q.ndim != 4 or q.shape[3] == 0:
-        raise ValueError(f"q has shape {q.shape}; expected [B, T, H, K] with K of at least 1")
-    batch, length, heads, key_dim = q.shape
-    if v.ndim != 4 or v.shape[:3] != q.shape[:3]:
-        raise ValueError(f"v has shape {v.shape}; expected [B, T, H, V] with [B, T, H] = {q.shape[:3]}")
-    for name, x in (("k", k), ("v", v)):
-        if x.dtype != q.dtype:
-            raise TypeError(f"{name} has dtype {x.dtype.name}; expected {q.dtype.name}, the dtype of q")
-    k = shaped("k", k, {"[B, T, H, K]": q.shape})
-    g = shaped("g", as_floats("g", g), {"[B, T, H, K]": q.shape})
-    beta = shaped("beta", as_floats("beta", beta), {"[B, T, H]": q.shape[:3]})
-    if initial_state is not None:
-        shape = {"[B, H, K, V]": (batch, heads, key_dim, v.shape[3])}
-        initial_state = shaped("initial_state", as_floats("initial_state", initial_state), shape)
+    output_final_state = as_flag("output_final_state", output_final_state)
+    inputs = _checked_inputs(arguments)
+    batch, length, _, key_dim = inputs["q"].shape
     scale = key_dim**-0.5 if scale is None else scale
-    factor = shaped("scale", as_array("scale", scale), {"a scalar": ()})
-    if factor.dtype not in FLOATS and not jnp.issubdtype(factor.dtype, jnp.integer):
-        raise TypeError(f"scale has dtype {factor.dtype.name}; expected a real number")
+    factor = shaped("scale", OPERANDS["scale"].convert(scale, inputs["q"].dtype), {}, "")
     constant = None if isinstance(scale, jax.Array) else as_number("scale", scale)
-    factor = factor.astype(jnp.float64 if q.dtype == jnp.float64 else jnp.float32)
     restarts = segment_restarts(segment_ids, batch, length)
 
-    obstacle = cuda.type_obstacle({"q": q, "v": v})
-    if obstacle and implementation == "cutlass":
-        raise dispatch.refusal("chunk_kda", obstacle)
+    obstacle = cuda.type_obstacle(inputs)
     if obstacle:
-        warned = primitives.warn_on_cuda(
-            {"segment_ids": restarts}, implementation=implementation, obstacle=obstacle
-        )
-        restarts = warned["segment_ids"]
+        restarts = report_fallback("chunk_kda", obstacle, implementation, restarts)
     if obstacle or segment_ids is not None:
-        g = jnp.where(restarts[:, :, None, None], portable.FORGET, g)
+        inputs["g"] = jnp.where(restarts[:, :, None, None], portable.FORGET, inputs["g"])
 
-    # Read now, since the portable path may be traced at lowering, when the caller's context has ended.
     # A GPU's default is TF32, whose errors add up along a row when keys repeat.
-    precision = jax.default_matmul_precision.value or "highest"
+    precision = as_precision(default="highest")
     params = {"implementation": implementation, "precision": precision}
 
     # What cannot reach the kernels skips the primitives, and so has derivatives of every order.
     if obstacle or implementation == "xla":
-        out, state = portable.chunk_kda(*vary_together((q, k, v, g, beta, factor, initial_state)), precision)
-    elif constant is not None:
-        out, state = _through_primitives(q, k, v, g, beta, initial_state, scale=constant, **params)
-    else:  # The kernels take a constant.
-        out, state = _through_primitives(q, k, v, g, beta, initial_state, scale=key_dim**-0.5, **params)
-        out = (out.astype(jnp.float32) * (factor * key_dim**0.5)).astype(out.dtype)
-    return out, state if output_final_state else None
+        results = portable.chunk_kda(**vary_together({**inputs, "scale": factor}), precision=precision)
+    else:  # The kernels take a constant scale. A traced one corrects their output.
+        results = _through_primitives(inputs, scale=key_dim**-0.5 if constant is None else constant, **params)
+        if constant is None:
+            out = results["out"]
+            results = {
+                **results,
+                "out": (out.astype(jnp.float32) * (factor * key_dim**0.5)).astype(out.dtype),
+            }
+    return results["out"], results["final_state"] if output_final_state else None
 
 
-def _through_primitives(
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    g: jax.Array,
-    beta: jax.Array,
-    initial_state: jax.Array | None,
-    **params: Any,
-) -> tuple[jax.Array, jax.Array]:
-    """Heads go before tokens, so that XLA can split them as it splits rows."""
-    tokens = {"q": q, "k": k, "v": v, "g": g.astype(jnp.float32), "beta": beta.astype(jnp.float32)}
-    arrays = {name: x.swapaxes(1, 2) for name, x in tokens.items()}
-    if initial_state is not None:
-        arrays["initial_state"] = initial_state.astype(jnp.float32)
-    results = primitives.forward(vary_together(arrays), **params)
-    return results["out"].swapaxes(1, 2), results["final_state"]
+def _checked_inputs(arguments: dict[str, Any]) -> dict[str, jax.Array]:
+    q, v = as_floats("q", arguments["q"]), as_floats("v", arguments["v"])
+    if q.ndim != 4 or q.shape[3] == 0:
+        raise ValueError(f"q has shape {q.shape}; expected [B, T, H, K] with K of at least 1")
+    if v.ndim != 4 or v.shape[:3] != q.shape[:3]:
+        raise ValueError(f"v has shape {v.shape}; expected [B, T, H, V] with [B, T, H] = {q.shape[:3]}")
+    sizes = dict(zip("bthkv", (*q.shape, v.shape[3]), strict=True))
+    arguments = arguments | {"q": q, "v": v}
+    inputs = {}
+    for row in INPUTS:
+        if arguments[row.name] is None and row.name in (chunk_kda.__kwdefaults__ or ()):
+            continue  # An optional argument is absent.
+        x = row.convert(arguments[row.name], q.dtype)
+        if row.dtype is DType.INPUT:
+            check_same_dtype(row.name, x, "q", q)
+        axes = f"bth{row.axes[1:]}" if "t" in row.axes else f"bh{row.axes}"
+        inputs[row.name] = shaped(row.name, x, sizes, axes)
+    return inputs
+
+
+def _through_primitives(inputs: Arrays, **params: Any) -> Arrays:
+    inputs = {
+        name: x.astype(jnp.float32) if OPERANDS[name].dtype is DType.FLOAT else x
+        for name, x in inputs.items()
+    }
+    return swap_tokens_and_heads(primitives.forward(vary_together(swap_tokens_and_heads(inputs)), **params))
 
 
 def segment_restarts(segment_ids: ArrayLike | None, batch: int, length: int) -> jax.Array:
@@ -132,5 +123,5 @@ def segment_restarts(segment_ids: ArrayLike | None, batch: int, length: int) -> 
         ids = segment_ids  # Only compared, so any width will do.
     else:
         ids = as_ids("segment_ids", segment_ids)
-    ids = jnp.atleast_2d(shaped("segment_ids", ids, {"[B, T]": (batch, length), "[T]": (length,)}))
+    ids = jnp.atleast_2d(shaped("segment_ids", ids, {"b": batch, "t": length}, "bt", "t"))
     return ids != jnp.concatenate([ids[:, :1], ids[:, :-1]], axis=1)

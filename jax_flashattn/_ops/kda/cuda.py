@@ -1,7 +1,4 @@
-"""The calls to the CUDA handlers in csrc/ffi/kda.cc, and when they can serve.
-
-Arrays are [..., H, T, K or V], `beta` is [..., H, T], and states are [..., H, K, V].
-"""
+"""The calls to the CUDA handlers in csrc/ffi/kda.cc, and when they can serve."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,16 +8,18 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from ... import _core
-from . import portable
-from .portable import Arrays
+from ..._core import Arrays
+from .operands import OPERANDS, inputs_of
 
 HEAD_DIMS = (64, 128)
 CHUNK = 32
 
 # In memory these keep the caller's order, so the transposes around a call are free.
 _MEMORY_ORDER = {
-    **{prefix + name: "htd->thd" for name in ("q", "k", "v", "g", "out") for prefix in ("", "d_")},
-    **dict.fromkeys(("beta", "d_beta"), "ht->th"),
+    prefix + row.name: f"h{row.axes}->th{row.axes[1:]}"
+    for row in OPERANDS.rows
+    if "t" in row.axes
+    for prefix in ("", "d_")
 }
 _FORWARD = _core.Handler("jfa_kda_forward", _MEMORY_ORDER)
 _BACKWARD = _core.Handler("jfa_kda_backward", _MEMORY_ORDER)
@@ -42,9 +41,7 @@ def obstacle(direction: str, arrays: Mapping[str, Any], **_: Any) -> _core.Obsta
     )
 
 
-def forward(arrays: Arrays, *, scale: float, precision: str) -> Arrays:
-    if 0 in arrays["v"].shape:  # constants, with nothing to launch
-        return portable.forward(arrays, scale=scale, precision=precision)
+def forward(arrays: Arrays, *, scale: float, **_: Any) -> Arrays:
     operands, dim = _widened(arrays), _kernel_dim(arrays)
     v = operands["v"]
     types: dict[str, Any] = {
@@ -60,11 +57,9 @@ def forward(arrays: Arrays, *, scale: float, precision: str) -> Arrays:
     }
 
 
-def backward(arrays: Arrays, *, scale: float, precision: str) -> Arrays:
-    if 0 in arrays["v"].shape:
-        return portable.backward(arrays, scale=scale, precision=precision)
+def backward(arrays: Arrays, *, scale: float, **_: Any) -> Arrays:
     operands, dim = _widened(arrays), _kernel_dim(arrays)
-    v, inputs = operands["v"], portable.inputs_of(arrays)
+    v, inputs = operands["v"], inputs_of(arrays)
     types: dict[str, Any] = {
         **{f"d_{name}": operands[name] for name in inputs},
         "matrices": _for_each_chunk(v, 3, CHUNK, CHUNK),
@@ -90,7 +85,7 @@ def _widened(arrays: Arrays) -> Arrays:
     dim = _kernel_dim(arrays)
 
     def widen(name: str, x: jax.Array) -> jax.Array:
-        kept = x.ndim - (0 if name == "beta" else 2 if name.endswith("state") else 1)
+        kept = x.ndim - len(OPERANDS[name].axes.removeprefix("t"))
         return jnp.pad(x, [(0, 0)] * kept + [(0, dim - size) for size in x.shape[kept:]])
 
     return {name: widen(name, x) for name, x in arrays.items()}
