@@ -1,73 +1,64 @@
-"""Times contenders side by side, and prints tables.
+"""Times contenders side by side.
 
-A GPU's clock moves with its load, so contenders take turns and only ratios within one run mean much. The
-variable ROUND_MS sets the length of a turn.
+A GPU lowers its clock when it reaches its power limit, and needs a while to do so. A contender that is timed
+right after a cooler rival therefore runs on that rival's higher clock. So every turn first runs untimed, to
+settle on the contender's own clock, and each round takes the contenders in a new random order.
 """
 
 import collections
 import os
 import pathlib
+import random
 import statistics
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from time import perf_counter
 
 import jax
 
-ROUND_SECONDS = float(os.environ.get("ROUND_MS", 40)) / 1e3
+ROUNDS = 5
+TURN_SECONDS = float(os.environ.get("ROUND_MS", 40)) / 1e3
+
+# A JAX or PyTorch computation. A JAX one must return its results, so that they can be waited for.
+Call = Callable[[], object]
 
 
-def _seconds_per_call(function: Callable[[], object], calls: int) -> float:
-    start = time.perf_counter()
-    for _ in range(calls - 1):
-        function()
-    jax.block_until_ready(function())
+def seconds_per_call(call: Call, count: int) -> float:
+    """Queues `count` calls back to back, and waits for the last."""
+    start = perf_counter()
+    for _ in range(count - 1):
+        call()
+    jax.block_until_ready(call())
     torch = sys.modules.get("torch")
     if torch and torch.cuda.is_initialized():
         torch.cuda.synchronize()
-    return (time.perf_counter() - start) / calls
+    return (perf_counter() - start) / count
 
 
-def median_seconds(
-    contenders: Mapping[str, Callable[[], object]], *, rounds: int = 5, round_seconds: float = ROUND_SECONDS
-) -> dict[str, float]:
-    """The seconds that one call of each contender takes, in its median round of calls queued back to back.
-
-    A contender is a JAX or PyTorch computation with no arguments; a JAX one must return its results.
-    """
-    calls = {}
-    for name, function in contenders.items():
-        _seconds_per_call(function, 1)  # compiles
-        calls[name] = max(2, round(round_seconds / _seconds_per_call(function, 3)))
-    names = list(contenders)
-    times: dict[str, list[float]] = {name: [] for name in names}
-    for turn in range(rounds):
-        # The order alternates, so that no contender always inherits the clock that the same rival left.
-        for name in names[:: -1 if turn % 2 else 1]:
-            times[name].append(_seconds_per_call(contenders[name], calls[name]))
-    return {name: statistics.median(values) for name, values in times.items()}
+def median_seconds(calls: Mapping[str, Call], turn_seconds: float = TURN_SECONDS) -> dict[str, float]:
+    """The seconds that each call takes in its median round. Each must have run once already."""
+    counts = {name: max(2, round(turn_seconds / seconds_per_call(call, 3))) for name, call in calls.items()}
+    rounds: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(ROUNDS):
+        order = list(calls)
+        random.shuffle(order)
+        for name in order:
+            seconds_per_call(calls[name], counts[name])  # Settles the clock.
+            rounds[name].append(seconds_per_call(calls[name], counts[name]))
+    return {name: statistics.median(seconds) for name, seconds in rounds.items()}
 
 
-def kernel_seconds(function: Callable[[], object], calls: int = 10) -> collections.Counter[str]:
+def kernel_seconds(function: Call, calls: int = 10) -> collections.Counter[str]:
     """The GPU time of one call, by kernel, from the profiler."""
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder):
             jax.block_until_ready([function() for _ in range(calls)])
         profile = jax.profiler.ProfileData.from_file(str(next(pathlib.Path(folder).rglob("*.xplane.pb"))))
     seconds: collections.Counter[str] = collections.Counter()
-    for line in profile.find_plane_with_name("/device:GPU:0").lines:
+    gpu = profile.find_plane_with_name("/device:GPU:0")
+    for line in gpu.lines if gpu is not None else ():
         if line.name.startswith("Stream"):
             for event in line.events:
                 seconds[event.name] += event.duration_ns / 1e9 / calls
     return seconds
-
-
-def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Prints a Markdown table. The first column is aligned left, the others right; None shows as a dash."""
-    cells = [["-" if cell is None else str(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
-    for first, *others in cells:
-        print("|", " | ".join([first.ljust(widths[0]), *map(str.rjust, others, widths[1:])]), "|")
-    print(flush=True)

@@ -1,0 +1,109 @@
+"""Attention's options, and decoding, beside the peers that have them."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import tables
+from contenders import BOTH, FORWARD, OURS, Arrays, Contender, Problem, compare, normal, size
+from workers import Steps
+
+from suites.attention import FA3, JAX_CUDNN, Shape, flash_attention_3, jax_cudnn, ours
+
+PLAIN = "Ours without the option"
+SHAPE = Shape(2, 8192, 16, 16, 128)
+DOCUMENT = size(1000, 10)
+
+
+def window() -> Steps:
+    options = {"is_causal": True, "local_window_size": (size(1024, 8), 0)}
+    fa3 = flash_attention_3(is_causal=True, window_size=options["local_window_size"])
+    return compare(
+        SHAPE.problem(), {OURS: ours(**options), JAX_CUDNN: jax_cudnn(**options), FA3: fa3}, [BOTH]
+    )
+
+
+def documents() -> Steps:
+    batch, length, heads, dim = jax.eval_shape(SHAPE.draw)[0].shape
+    ids = np.tile(np.arange(length, dtype=np.int32) // DOCUMENT, (batch, 1))
+    starts = np.flatnonzero(np.diff(ids.ravel(), prepend=-1, append=-1)).astype(np.int32)
+
+    def draw() -> Arrays:
+        own = jnp.broadcast_to(jnp.arange(length) // DOCUMENT, (batch, length))
+        return *SHAPE.draw(), own, own[:, None, :, None] == own[:, None, None, :]
+
+    def packed(query: jax.Array, key: jax.Array, value: jax.Array, *_: jax.Array) -> jax.Array:
+        import dew_flash_attn
+
+        flat = (x.reshape(-1, heads, dim) for x in (query, key, value))
+        return dew_flash_attn.flash_mha_varlen(*flat, starts, DOCUMENT, is_causal=True).reshape(query.shape)
+
+    attend, cudnn = ours(is_causal=True).function, jax_cudnn(is_causal=True).function
+    contenders = {
+        OURS: Contender(lambda q, k, v, ids, mask: attend(q, k, v, segment_ids=ids)),
+        JAX_CUDNN: Contender(lambda q, k, v, ids, mask: cudnn(q, k, v, mask=mask), "jax"),
+        FA3: Contender(packed, "dew_flash_attn"),
+    }
+    return compare(Problem(draw, 3), contenders, [BOTH])
+
+
+def bias(is_causal: bool) -> Steps:
+    def draw() -> Arrays:
+        arrays = SHAPE.draw()
+        _, length, heads, _ = arrays[0].shape
+        return *arrays, normal(4, 1, heads, length, length)
+
+    contenders = {OURS: ours(is_causal=is_causal), JAX_CUDNN: jax_cudnn(is_causal=is_causal)}
+    return compare(Problem(draw, 3), contenders, [BOTH])
+
+
+def beside_plain(contender: Contender) -> Steps:
+    return compare(SHAPE.problem(), {OURS: contender, PLAIN: ours(is_causal=True)}, [BOTH])
+
+
+def in_float16(*arrays: jax.Array) -> Arrays:
+    return tuple(x.astype(jnp.float16) for x in arrays)
+
+
+def long_sequence() -> Steps:
+    makers = {OURS: ours, JAX_CUDNN: jax_cudnn, FA3: flash_attention_3}
+    contenders = {name: make(is_causal=True) for name, make in makers.items()}
+    return compare(Shape(1, 131072, 2, 2, 128).problem(), contenders, [BOTH])
+
+
+def decoding(batch: int, keys: int) -> Steps:
+    shape = Shape(batch, keys, 32, 8, 128, queries=1)
+    return compare(shape.problem(), {OURS: ours(), JAX_CUDNN: jax_cudnn()}, [FORWARD])
+
+
+WORKERS = 2
+CASES = {
+    "Causal, window 1024": window,
+    "Causal, packed documents of 1000 (cuDNN takes a dense mask)": documents,
+    "A [1, H, T, S] bias": functools.partial(bias, False),
+    "The same, causal": functools.partial(bias, True),
+    "Causal, dropout 0.1": lambda: beside_plain(
+        ours(is_causal=True, dropout_rate=0.1, dropout_rng=jax.random.key(0))
+    ),
+    "Causal, `reproducible=True`": lambda: beside_plain(ours(is_causal=True, reproducible=True)),
+    "Causal, soft cap": lambda: beside_plain(ours(is_causal=True, logits_soft_cap=50.0)),
+    "Causal, float16": lambda: beside_plain(dataclasses.replace(ours(is_causal=True), arrange=in_float16)),
+    "Causal, batch 1, length 131072, 2 heads": long_sequence,
+    "Decoding, 1 x 131072 keys": functools.partial(decoding, 1, 131072),
+    "Decoding, 16 x 8192 keys": functools.partial(decoding, 16, 8192),
+}
+
+
+def report(results: tables.Results) -> str:
+    names = OURS, JAX_CUDNN, FA3, PLAIN
+
+    def row(case: str) -> list[str]:
+        passes = FORWARD if case.startswith("Decoding") else BOTH
+        return [
+            case,
+            *(tables.cell(".3f", tables.seconds(results, case, passes, x), scale=1e3) for x in names),
+        ]
+
+    return tables.table(["Case", *names], map(row, CASES))

@@ -1,0 +1,110 @@
+"""A whole GPT-2-small training step (bfloat16, AdamW, no dropout) with each attention in turn."""
+
+import functools
+import pathlib
+import sys
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import tables
+from contenders import BOTH, COMPILER, CUDNN, KERNELS, NO_PEERS, OURS, machine, peak_bytes, size, time_calls
+from timing import Call
+from workers import Steps
+
+sys.path.append(str(pathlib.Path(__file__).resolve().parents[2] / "examples"))
+
+STOCK = "`jax.nn`'s XLA path"
+IMPLEMENTATIONS = {OURS: KERNELS, "JAX's cuDNN": CUDNN, STOCK: None}
+BATCHES = {f"{rows} x {length}": (rows, length) for rows, length in ((8, 1024), (1, 8192))}
+
+
+def make_model(length: int, implementation: str | None) -> Any:
+    """With None, attention is Flax's own module, which takes `jax.nn`'s XLA path."""
+    from flax import nnx
+
+    from jax_flashattn.models import GPT2Config, LanguageModel
+
+    class StockAttention(nnx.MultiHeadAttention):
+        def __call__(self, x: jax.Array, **_: Any) -> jax.Array:
+            return super().__call__(x, is_causal=True, decode=False)
+
+    config = GPT2Config(
+        vocab_size=size(50257, 64),
+        hidden_size=size(768, 16),
+        num_hidden_layers=size(12, 1),
+        num_heads=size(12, 2),
+        max_position_embeddings=length,
+        dropout=0.0,
+    )
+    model = LanguageModel(config, dtype=jnp.bfloat16, implementation=implementation, rngs=nnx.Rngs(0))
+    for block in model.blocks if implementation is None else ():
+        block.mixer.attention = StockAttention(
+            config.num_heads, config.hidden_size, dtype=jnp.bfloat16, rngs=nnx.Rngs(0)
+        )
+    return model
+
+
+def repeat(step: jax.stages.Compiled, state: Any, batch: Any) -> Call:
+    def call() -> jax.Array:
+        nonlocal state
+        state, metrics = step(state, batch)
+        return metrics["loss"]
+
+    return call
+
+
+def train(rows: int, length: int) -> Steps:
+    from flax import nnx
+
+    from wikitext_lm.batches import Batch
+    from wikitext_lm.step import Recipe, initial_state, train_step
+
+    measured_on = machine()
+    recipe = Recipe(
+        max_steps=1000,
+        learning_rate=1e-4,
+        warmup_steps=100,
+        weight_decay=0.1,
+        max_grad_norm=1.0,
+        seed=0,
+        scale_loss=False,
+    )
+    length = size(length, 16)
+    ids = np.random.default_rng(0).integers(size(50257, 64), size=(1, rows, length + 1))
+    batch = jax.device_put(Batch(ids[..., :-1], ids[..., 1:], ids[..., 1:] >= 0))
+    jobs = {}
+    for name in [OURS] if NO_PEERS else IMPLEMENTATIONS:
+        model = nnx.eval_shape(functools.partial(make_model, length, IMPLEMENTATIONS[name]))
+        step = jax.jit(functools.partial(train_step, model, recipe), donate_argnums=0)
+        jobs[name] = COMPILER.submit(
+            step.lower(jax.eval_shape(initial_state, model.weights()), batch).compile
+        )
+    first_state = jax.device_get(initial_state(make_model(length, "xla").weights()))
+    steps = {name: job.result() for name, job in jobs.items()}
+    yield None
+
+    # The largest runs first. The others then fit into its memory, which JAX would not take from theirs.
+    largest_first = sorted(steps, key=lambda name: -peak_bytes(steps[name]))
+    calls = {name: repeat(steps[name], jax.device_put(first_state), batch) for name in largest_first}
+    return {
+        "seconds": {BOTH: time_calls(calls, turn_seconds=0.1)},
+        "bytes": {name: peak_bytes(step) for name, step in steps.items()},
+        "machine": measured_on,
+    }
+
+
+WORKERS = 2
+CASES = {case: functools.partial(train, *batch) for case, batch in BATCHES.items()}
+
+
+def report(results: tables.Results) -> str:
+    header, rows = ["Attention"], {name: [name] for name in IMPLEMENTATIONS}
+    for case, (count, length) in BATCHES.items():
+        header += [f"{case}, tokens/s", "GiB"]
+        for name, row in rows.items():
+            rate = tables.ratio(count * length, tables.seconds(results, case, BOTH, name))
+            memory = results.get(case, {}).get("bytes", {}).get(name, "")
+            row += [tables.cell(",.0f", rate), tables.cell(".2f", memory, scale=2**-30)]
+    return tables.table(header, rows.values())
