@@ -236,5 +236,7 @@ def test_a_table_refuses_what_it_does_not_list():
         Table({"r": "row"}, [Operand("x", "rc", DType.INPUT, becomes=("y",))])
     with pytest.raises(ValueError, match="the same name"):
         Table({}, [Operand("x", "", DType.INPUT)] * 2)
+    with pytest.raises(ValueError, match="expected g, t and s first, in that order"):
+        attention.Row("x", "sg", DType.REAL)
     with pytest.raises(KeyError, match="d_x has no row"):
         attention.OPERANDS["d_x"]

@@ -47,7 +47,7 @@ class Handler:
 
         Args:
             operands: Arrays by name.
-            results: Anything with a shape and a dtype, by name. Scratch is one more result.
+            results: Anything with a shape and a dtype, by name. A workspace is one more result.
             batch_rank: How many leading axes of every buffer index independent problems.
             **attributes: A float arrives as float32 and an int as int32; others as they are.
         """

@@ -49,7 +49,7 @@ class BatchSplit(NamedTuple):
         )
 
     def on_each_device(self, function: FlatFunction, results: Sequence[ShapedArray]) -> FlatFunction:
-        """`function` on each device's shards. A result that devices share is their sum."""
+        """`function` on each device's shards. A result that is not split is summed over the devices."""
         out_specs = [self._spec(aval) for aval in results]
 
         def on_shards(*arrays: jax.Array) -> list[jax.Array]:
@@ -82,7 +82,7 @@ def _is_broadcast(ctx: Any, batch: tuple[int, ...]) -> bool:
 
 
 def explicit_split(ctx: Any, lead: ShapedArray, batch_rank: int) -> BatchSplit | None:
-    """The split in the type of `lead`, an operand with every batch axis, unless XLA can carry that out."""
+    """The split in the type of `lead`, an operand that is not broadcast. None if XLA can split the call."""
     entries = lead.sharding.spec[:batch_rank]
     if any(entries) and _is_broadcast(ctx, lead.shape[:batch_rank]):
         return BatchSplit(lead.sharding.mesh, tuple(entries))

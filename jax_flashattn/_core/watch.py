@@ -28,7 +28,8 @@ def _lower(
         first, *others = argument.splits[-len(shape) :]
         return bool(auto_axes & ({*first} - {*kept} | {*program.mesh_axes(others)}))
 
-    # Weights come in as an argument that ends in their shape. So may an optimiser's state, sharded further.
+    # The weights are among the program's arguments whose last axes have their shape. An optimiser's state has
+    # that shape too and may be sharded further, so the warning needs every candidate to be gathered.
     candidates = [argument for argument in program.arguments(ctx) if argument.shape[-len(shape) :] == shape]
     if candidates and all(map(is_gathered, candidates)):
         warn_of_gather(*warning)

@@ -24,8 +24,8 @@ _UNNAMED_SPLIT = Obstacle(
 class ExpertLayout:
     """Which mesh axes split the tokens, the experts, and each expert's hidden width.
 
-    The devices along `expert_axis` pool their tokens, each runs its own experts on the pool, and the partial
-    results are summed back to their owners. No weight moves, and there is room for any routing. The devices
+    The devices along `expert_axis` all-gather their tokens, each runs its own experts on them, and a
+    reduce-scatter returns the results. No weight moves, and no routing can drop a token. The devices
     along `hidden_axes` hold the same tokens, and their results are summed too.
     """
 
@@ -66,7 +66,7 @@ class ExpertLayout:
             return P(expert_axis)
         if mesh.explicit_axes:
             return P(*jax.typeof(x).sharding.spec[:-1])
-        # An Auto mesh does not say, but any split is right, and this one is free under data parallelism.
+        # Auto axes do not show how x is split. Any split is right, and this one is free in data parallelism.
         splits = mesh.size > 1 and x.ndim > 1 and x.shape[0] % mesh.size == 0
         return P(mesh.axis_names) if splits else P()
 
@@ -134,11 +134,14 @@ class ExpertLayout:
     def first_expert(self, experts_here: int) -> jax.Array | None:
         return None if self.expert_axis is None else lax.axis_index(self.expert_axis) * experts_here
 
-    def pool(self, rows: jax.Array) -> jax.Array:
-        return lax.all_gather(rows, self.expert_axis, tiled=True) if self._pools else rows
+    def gather_tokens(self, rows: jax.Array) -> jax.Array:
+        return lax.all_gather(rows, self.expert_axis, tiled=True) if self._gathers_tokens else rows
 
     def share_along_hidden(self, tokens: jax.Array, down: Any) -> tuple[jax.Array, Any]:
-        """Sums the tokens' gradient before they are repeated, and leaves `down`'s bias to one device."""
+        """Prepares for a split of the hidden width, in which only one device may add the bias of `down`.
+
+        Casting the tokens to varying here sums their gradient over devices before routing repeats them.
+        """
         if not self.hidden_axes:
             return tokens, down
         is_first = lax.axis_index(self.hidden_axes) == 0
@@ -147,10 +150,10 @@ class ExpertLayout:
 
     def sum_to_owners(self, rows: jax.Array) -> jax.Array:
         rows = lax.psum(rows, self.hidden_axes)
-        if self._pools:
+        if self._gathers_tokens:
             return lax.psum_scatter(rows, self.expert_axis, tiled=True)
         return rows if self.expert_axis is None else lax.psum(rows, self.expert_axis)
 
     @property
-    def _pools(self) -> bool:
+    def _gathers_tokens(self) -> bool:
         return bool(set(mesh_axes(self.expert_axis)) & set(self.token_axes))

@@ -9,12 +9,12 @@ from .permute import permute_rows
 
 
 class Routing(NamedTuple):
-    """Where T tokens go. Slot t · k + i is token t's i-th choice."""
+    """Where T tokens go. Assignment t · k + i is token t's i-th choice of an expert."""
 
     weights: jax.Array  # float[T, k], summing to 1 for each token
     group_sizes: jax.Array  # int32[experts]
-    order: jax.Array  # int32[T · k]: the slots, sorted by expert
-    inverse: jax.Array  # int32[T · k]: where each slot is in `order`
+    order: jax.Array  # int32[T · k]: the assignments, sorted by expert
+    inverse: jax.Array  # int32[T · k]: where each assignment is in `order`
     balance_loss: jax.Array
 
     def dispatch(self, tokens: jax.Array) -> jax.Array:
@@ -23,8 +23,8 @@ class Routing(NamedTuple):
 
     def combine(self, rows: jax.Array) -> jax.Array:
         """From [T · k, D], sorted by expert, to each token's weighted sum, [T, D]."""
-        slots = permute_rows(rows, self.inverse, self.order).reshape(*self.weights.shape, rows.shape[-1])
-        return (slots.astype(self.weights.dtype) * self.weights[..., None]).sum(1).astype(rows.dtype)
+        choices = permute_rows(rows, self.inverse, self.order).reshape(*self.weights.shape, rows.shape[-1])
+        return (choices.astype(self.weights.dtype) * self.weights[..., None]).sum(1).astype(rows.dtype)
 
 
 def route(logits: jax.Array, top_k: int, mesh_axes: tuple[str, ...] = ()) -> Routing:
@@ -40,8 +40,8 @@ def route(logits: jax.Array, top_k: int, mesh_axes: tuple[str, ...] = ()) -> Rou
     order = jnp.argsort(experts.ravel())
 
     # The Switch Transformer's loss, scaled so that even routing gives 1 for any `top_k`.
-    share_of_slots = group_sizes.astype(logits.dtype) / max(tokens * top_k, 1)
+    load = group_sizes.astype(logits.dtype) / max(tokens * top_k, 1)
     mean_probability = jax.nn.softmax(logits).sum(0) / max(tokens, 1)
-    share_of_slots, mean_probability = jax.lax.pmean((share_of_slots, mean_probability), mesh_axes)
-    balance_loss = num_experts * (share_of_slots * mean_probability).sum()
+    load, mean_probability = jax.lax.pmean((load, mean_probability), mesh_axes)
+    balance_loss = num_experts * (load * mean_probability).sum()
     return Routing(weights, group_sizes, order, jnp.argsort(order, stable=False), balance_loss)

@@ -207,9 +207,11 @@ class MixtureOfExperts(nnx.Module):
         self, layout: ExpertLayout, x: jax.Array, router: nnx.Linear, up: GroupedDense, down: GroupedDense
     ) -> tuple[jax.Array, jax.Array]:
         tokens = x.reshape(-1, self.features)
-        routing = route(layout.pool(router(tokens)), self.top_k, layout.token_axes)
+        routing = route(layout.gather_tokens(router(tokens)), self.top_k, layout.token_axes)
         # Narrowed before it is repeated `top_k` times.
-        pool, down = layout.share_along_hidden(layout.pool(tokens.astype(up.dtype or tokens.dtype)), down)
+        pool, down = layout.share_along_hidden(
+            layout.gather_tokens(tokens.astype(up.dtype or tokens.dtype)), down
+        )
         rows = routing.dispatch(pool)
         for layer in (up, down):
             rows = layer(rows, routing.group_sizes, group_offset=layout.first_expert(layer.kernel.shape[0]))

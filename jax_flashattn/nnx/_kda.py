@@ -175,7 +175,7 @@ class KimiDeltaAttention(nnx.Module):
         self.cached_conv_inputs = nnx.Cache(jnp.zeros((batch, history, 3, heads, dim), jnp.float32))
         self.cache_index = nnx.Cache(jnp.zeros((), jnp.int32))
 
-    # The variants in `models` replace these three. None is shown the state, which keeps chunks parallel.
+    # The variants in `models` replace these three. None reads the state, so chunks stay parallel.
 
     def _make_gates(self, linear: MakeLinear, rngs: nnx.Rngs) -> None:
         self.decay_down = linear(self.in_features, self.head_dim)

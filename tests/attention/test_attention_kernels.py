@@ -48,12 +48,12 @@ def test_reproducible_runs_are_bit_equal(kernels, case):
     ],
     ids=str,
 )
-def test_replay_in_a_command_buffer_with_fresh_buffers_and_dirty_scratch(kernels, case):
+def test_replay_in_a_command_buffer_with_fresh_buffers_and_dirty_workspace(kernels, case):
     inputs = make_inputs(case)
     arrays, static = split_static(inputs)
     options = {"xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL", "xla_gpu_graph_min_graph_size": 1}
     function = jax.jit(lambda arrays: differentiate(arrays | static, kernels), compiler_options=options)
-    held = []  # so that each run gets other addresses, while its scratch is what the last one left
+    held = []  # so that each run gets other addresses, while its workspace is what the last one left
     for _ in range(4):
         arrays = {name: np.roll(x, 1, 0) for name, x in arrays.items()}
         held.append((placed := jax.device_put(arrays), function(placed)))

@@ -55,6 +55,11 @@ class Row(Operand):
     visible: Callable[[jax.Array, Pairs], jax.Array] | None = None
     reads_position: bool = False
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.axes.startswith("".join(axis for axis in LOGIT_AXES if axis in self.axes)):
+            raise ValueError(f"{self.name} has axes {self.axes!r}; expected g, t and s first, in that order")
+
 
 def _itself(x: jax.Array, _: Pairs) -> jax.Array:
     return x

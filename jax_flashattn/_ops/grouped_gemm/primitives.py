@@ -118,7 +118,7 @@ class _Bilinear:
         if not axes:
             return self.wgrad(lhs, rhs, alpha, dtype)
         wide, rows, count = accumulator_dtype(lhs.dtype), lhs.shape[-2], self.groups.num_groups
-        if any(jax.typeof(lhs).sharding.spec):  # Merging the examples would gather them.
+        if any(jax.typeof(lhs).sharding.spec):  # Merging sharded examples, as below, would gather them.
             return self.wgrad(lhs, rhs, alpha, wide).sum(axes, keepdims=True).astype(dtype)
 
         # Sorts the rows of all the examples by group, so that no example needs a gradient of its own.

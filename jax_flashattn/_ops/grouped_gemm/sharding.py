@@ -70,7 +70,7 @@ def _find_splits(operands: Arrays, axis_names: Mapping[str, str], mesh: Abstract
         if entry
     ]
     splits: dict[str, tuple[str, ...]] = dict.fromkeys("mgkn.", ())
-    # The rows come first, so that weights sharded over the data axis are gathered and the result is not.
+    # A split of the rows wins. So weights sharded over the data axis are gathered, and the result is not.
     for name, letter, axes in sorted(given, key=lambda split: split[1] != "m"):
         if letter != "." and not splits[letter] and not set(axes) & set(mesh_axes(splits)):
             splits[letter] = axes
@@ -111,11 +111,11 @@ def _on_mesh(
 
     specs = {name: spec(letters) for name, letters in axis_names.items()}
     operands = jax.sharding.reshard(operands, specs)
-    if not mesh_axes(splits):  # Only the sizes were sharded.
+    if not mesh_axes(splits):  # Only group_sizes was sharded.
         return on_shards(operands)
     # JAX gives a nested shard_map's residuals wrong shapes, unless they are its inputs.
     function = jax.checkpoint(on_shards, prevent_cse=False) if mesh.manual_axes else on_shards
-    axes = frozenset(mesh_axes(splits))  # Another may split an axis that vmap hides.
+    axes = frozenset(mesh_axes(splits))  # The other mesh axes may split an axis that vmap hides.
     out = jax.shard_map(function, in_specs=(specs,), out_specs=spec("mn"), axis_names=axes)(operands)
     return ACTIVATIONS[activation](out).astype(out_dtype) if splits_pairs else out
 
