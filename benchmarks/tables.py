@@ -15,7 +15,7 @@ NOT_RUN = "not run"
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int = 1) -> str:
     rule = ["---" if column < text_columns else "--:" for column in range(len(header))]
-    first, *others = (f"| {' | '.join(row)} |".replace("|  |", "| |") for row in (header, *rows))
+    first, *others = ("|" + "".join(f" {x} |" if x else " |" for x in row) for row in (header, *rows))
     return "\n".join([first, f"|{'|'.join(rule)}|", *others])
 
 

@@ -4,6 +4,7 @@ import importlib
 import json
 import pathlib
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import pytest
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGE = ROOT / "docs/performance.md"
+SUITES = runpy.run_path(str(ROOT / "benchmarks/run.py"))["SUITES"]
 
 
 @pytest.fixture
@@ -114,9 +116,9 @@ def sections(page):
     return dict(re.findall(r"<!-- (\w+) -->\n(.*?)<!-- /\1 -->", page.read_text(), re.DOTALL))
 
 
-def test_the_page_has_a_section_for_each_suite(load):
+def test_the_page_has_a_section_for_each_suite():
     suites = {path.stem for path in (ROOT / "benchmarks/suites").glob("[a-z]*.py")}
-    assert set(sections(PAGE)) == set(load("run").SUITES) == suites
+    assert set(sections(PAGE)) == set(SUITES) == suites
 
 
 def test_an_update_rewrites_only_the_suites_that_ran(load, tmp_path):
@@ -143,16 +145,15 @@ def test_an_update_rewrites_only_the_suites_that_ran(load, tmp_path):
 
 
 @pytest.mark.slow
-def test_every_suite_runs_at_tiny_sizes(load, tmp_path):
+def test_every_suite_runs_at_tiny_sizes(tmp_path):
     def run(*arguments):
         subprocess.run([sys.executable, ROOT / "benchmarks/run.py", *arguments], check=True)
 
     # At tiny sizes, most shapes of a suite are the same case.
     cases = "^b32|^dense|packed|dropout|float16|olmoe|^The same|^layer|^profile|^4,|^1 x|h8/1|512, 128"
-    suites = load("run").SUITES
-    run(*suites, "--tiny", "--cases", cases, "--compile-timeout=600", "--run-timeout=600", "--out", tmp_path)
+    run(*SUITES, "--tiny", "--cases", cases, "--compile-timeout=600", "--run-timeout=600", "--out", tmp_path)
     results = map(json.loads, (tmp_path / "results.jsonl").read_text().splitlines())
-    assert {result["suite"] for result in results} == set(suites)
+    assert {result["suite"] for result in results} == set(SUITES)
 
     page = pathlib.Path(shutil.copy(PAGE, tmp_path))
     run("--report", tmp_path, "--update", page)

@@ -16,7 +16,8 @@ SHAPE = (4, 4096, 16, 128)
 def draw() -> Arrays:
     """The inputs are q, k and v in bfloat16, and g and beta in float32."""
     shape = map(size, SHAPE, (1, 64, 1, 16))
-    q, k, v, z, cotangent = normal(0, 5, *shape, dtype=jnp.float32)
+    # Without the barrier, XLA fuses the generator into each use, which is slow to compile.
+    q, k, v, z, cotangent = jax.lax.optimization_barrier(normal(0, 5, *shape, dtype=jnp.float32))
     q, k = (x / jnp.linalg.norm(x, axis=-1, keepdims=True) for x in (q, k))
     g, beta = -jax.nn.softplus(z - 3), jax.nn.sigmoid(z[..., 0])
     return *(x.astype(jnp.bfloat16) for x in (cotangent, q, k, v)), g, beta
