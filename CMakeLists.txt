@@ -17,6 +17,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 include(cmake/options.cmake)
 include(cmake/architectures.cmake)
+include(cmake/tables.cmake)
 if(KERNEL_FAMILIES)
   include(cmake/kernels.cmake)  # First, since a target takes its CUDA settings when it is made.
 endif()
@@ -26,13 +27,15 @@ nanobind_add_module(_extension NB_STATIC STABLE_ABI csrc/module.cc)
 target_include_directories(_extension PRIVATE csrc)
 install(TARGETS _extension LIBRARY DESTINATION jax_flashattn)
 
+# Every build has the planners, so that a machine without CUDA can say what a GPU would run.
+foreach(OPERATOR attention grouped_gemm kda)
+  include(csrc/${OPERATOR}/kernels.cmake)
+  target_sources(_extension PRIVATE csrc/ffi/${OPERATOR}.cc)
+endforeach()
+
 if(KERNEL_FAMILIES)
-  foreach(operator IN LISTS JAX_FLASHATTN_OPERATORS)
-    add_subdirectory(csrc/${operator})
-    target_sources(handlers PRIVATE csrc/ffi/${operator}.cc)
-  endforeach()
   write_kernel_files()
   list(JOIN MACHINE_CODE_ARCHS "," archs)
   target_compile_definitions(_extension PRIVATE JFA_MACHINE_CODE_ARCHS=${archs})
-  target_link_libraries(_extension PRIVATE kernels handlers CUDA::cudart_static)
+  target_link_libraries(_extension PRIVATE kernels xla_entry CUDA::cudart_static)
 endif()

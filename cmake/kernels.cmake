@@ -1,5 +1,5 @@
-# The targets `kernels` (CUDA) and `handlers` (XLA FFI), and add_kernel(). Neither depends on the Python version.
-set(CMAKE_CUDA_ARCHITECTURES OFF)  # add_kernel() sets them file by file.
+# The targets `kernels` (CUDA) and `xla_entry`, which only a build with kernels has. Neither depends on the Python version.
+set(CMAKE_CUDA_ARCHITECTURES OFF)  # compile_row() sets them file by file.
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 # NVIDIA's wheels have lib where nvcc expects lib64, and no unversioned libcudart.so for CMake to find.
@@ -27,7 +27,7 @@ endfunction()
 find_python_package(CUTLASS_PACKAGE cutlass_library)
 find_python_package(JAXLIB_PACKAGE jaxlib)
 
-# Object libraries, because kernels and handlers register themselves and a linker drops unreferenced archives.
+# Object libraries, because kernels register themselves and a linker drops unreferenced archives.
 add_library(kernels OBJECT)
 target_include_directories(kernels PRIVATE csrc)
 target_include_directories(kernels SYSTEM PRIVATE ${CUTLASS_PACKAGE}/source/include)
@@ -36,12 +36,9 @@ target_compile_definitions(kernels PRIVATE NDEBUG CUTLASS_ENABLE_GDC_FOR_SM90)
 target_compile_options(kernels PRIVATE --expt-relaxed-constexpr -Xptxas=--warn-on-spills
                                        -Xcompiler=-Wno-deprecated-declarations)
 
-add_library(handlers OBJECT)
-target_include_directories(handlers PRIVATE csrc)
-target_include_directories(handlers SYSTEM PRIVATE ${JAXLIB_PACKAGE}/include ${CUDAToolkit_INCLUDE_DIRS})
-
-set(ELEMENT_bfloat16 cutlass::bfloat16_t)
-set(ELEMENT_float16 cutlass::half_t)
+add_library(xla_entry OBJECT csrc/ffi/xla_entry.cc)
+target_include_directories(xla_entry PRIVATE csrc)
+target_include_directories(xla_entry SYSTEM PRIVATE ${JAXLIB_PACKAGE}/include ${CUDAToolkit_INCLUDE_DIRS})
 
 # nvcc's options for one family's code. The sm80 family is compiled to PTX once. That PTX is assembled for each
 # of `archs`, and also embedded, so that the driver can compile it for any other GPU from 8.0 on.
@@ -57,42 +54,34 @@ function(code_options variable family archs)
   set(${variable} ${options} PARENT_SCOPE)
 endfunction()
 
-# Compiles LAUNCH, a `cudaError_t(const Params&, cudaStream_t)` from HEADER, and registers it under NAME,
-# <operation>/<family>/<variant>, for the handlers to find. It does nothing if the build lacks that family.
-# ALSO_FOR_HOPPER marks an sm80 kernel that has no sm90 counterpart, so that every build needs it.
+# Adds a row's launch function to a generated source file. It reads kernel_table()'s variables.
 #
-# A family's kernels that name the same FILE are compiled together, since parsing CuTe takes as long as compiling
-# three of them; they share their OPTIONS for nvcc.
-function(add_kernel)
-  cmake_parse_arguments(KERNEL "ALSO_FOR_HOPPER" "NAME;HEADER;LAUNCH;FILE" "OPTIONS" ${ARGN})
-  string(REPLACE "/" ";" parts ${KERNEL_NAME})
-  list(GET parts 1 family)
+# A file holds several rows, since parsing CuTe takes as long as compiling three kernels.
+function(compile_row name declaration stem)
   set(archs ${SM80_ARCHS})
-  if(KERNEL_ALSO_FOR_HOPPER AND "sm90" IN_LIST KERNEL_FAMILIES)
+  if(TABLE_ALSO_FOR_HOPPER AND "sm90" IN_LIST KERNEL_FAMILIES)
     list(APPEND archs 90)
   endif()
-  code_options(code ${family} "${archs}")
-  if(NOT family IN_LIST KERNEL_FAMILIES AND NOT KERNEL_ALSO_FOR_HOPPER)
-    return()
-  endif()
-
-  if(NOT KERNEL_FILE)
-    list(JOIN parts "_" KERNEL_FILE)
-  endif()
-  list(PREPEND KERNEL_OPTIONS ${code})
-  set(file ${PROJECT_BINARY_DIR}/instantiations/${family}/${KERNEL_FILE}.cu)
+  code_options(options ${family} "${archs}")
+  list(APPEND options ${TABLE_OPTIONS})
+  # The type becomes part of the kernel's mangled name, which a profile shows. nvcc optimises a kernel differently if
+  # that name contains "cutlass", and the tile sizes and register budgets were tuned for that code.
+  string(MAKE_C_IDENTIFIER cutlass_${name} type)
+  string(REGEX REPLACE "_$" "" stem ${stem})
+  set(file ${PROJECT_BINARY_DIR}/instantiations/${family}/${stem}.cu)
   set_property(GLOBAL APPEND PROPERTY KERNEL_FILES ${file})
-  set_property(GLOBAL APPEND_STRING PROPERTY ${file}_includes "#include \"${KERNEL_HEADER}\"\n")
-  set_property(GLOBAL APPEND_STRING PROPERTY ${file}_entries "    {\"${KERNEL_NAME}\", &${KERNEL_LAUNCH}},\n")
-  set_source_files_properties(${file} TARGET_DIRECTORY kernels PROPERTIES COMPILE_OPTIONS "${KERNEL_OPTIONS}")
+  set_property(GLOBAL PROPERTY ${file}_header ${TABLE_HEADER})
+  set_property(GLOBAL APPEND_STRING PROPERTY ${file}_entries "struct ${type} { static constexpr ${declaration}; };
+static const LauncherRegistration register_${type}(\"${name}\", &${TABLE_LAUNCH}<${type}>);\n")
+  set_source_files_properties(${file} PROPERTIES COMPILE_OPTIONS "${options}")
 endfunction()
 
-# Call once, after the last add_kernel().
+# Call once, after the last kernel_table().
 function(write_kernel_files)
   get_property(files GLOBAL PROPERTY KERNEL_FILES)
   list(REMOVE_DUPLICATES files)
   foreach(file IN LISTS files)
-    get_property(KERNEL_INCLUDES GLOBAL PROPERTY ${file}_includes)
+    get_property(KERNEL_HEADER GLOBAL PROPERTY ${file}_header)
     get_property(KERNEL_ENTRIES GLOBAL PROPERTY ${file}_entries)
     configure_file(${PROJECT_SOURCE_DIR}/cmake/kernel.cu.in ${file} @ONLY)
     target_sources(kernels PRIVATE ${file})

@@ -1,14 +1,26 @@
 """CUTLASS flash attention and grouped GEMM for JAX."""
 
+from ._core.autotune import autotune
+from ._core.explain import explain
+from ._core.extension import export_checks
+from ._core.tuning import Tuning
 from ._layers.flax_attention import flax_attention, make_flax_attention
 from ._ops.attention.api import dot_product_attention
 from ._ops.attention.ring import from_zigzag, ring_attention, to_zigzag
 from ._ops.grouped_gemm import grouped_matmul
 from ._ops.kda.api import chunk_kda
 
+__version__ = "0.1.0"
+"""The version of this package."""
+
 __all__ = [
+    "Tuning",
+    "__version__",
+    "autotune",
     "chunk_kda",
     "dot_product_attention",
+    "explain",
+    "export_checks",
     "flax_attention",
     "from_zigzag",
     "grouped_matmul",

@@ -1,36 +1,22 @@
 """`python -m jax_flashattn`: what was built, which device is here, and which path a call takes."""
 
 import collections
-import importlib.metadata
 import pathlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax.core import ShapedArray
+import numpy as np
 
-from . import _core
+from . import __version__, chunk_kda, dot_product_attention, explain, grouped_matmul
 from ._core import dispatch, extension
-from ._ops.attention import cuda as attention
-from ._ops.grouped_gemm import cuda as grouped
-from ._ops.kda import cuda as kda
-
-
-def _version() -> str:
-    try:
-        return importlib.metadata.version("jax-flashattn")
-    except importlib.metadata.PackageNotFoundError:
-        return "(not installed)"
 
 
 def _kernels() -> Iterator[str]:
-    variants = collections.defaultdict(list)
-    for name in sorted(extension.kernels):
-        prefix, _, variant = name.rpartition("/")
-        variants[prefix].append(variant)
-    for prefix, names in variants.items():
-        yield f"{prefix}: {', '.join(names)}"
-    if not variants:
+    tables = collections.Counter("/".join(name.split("/")[:3]) for name in sorted(extension.kernels))
+    for table, count in tables.items():
+        yield f"{table}: {count} of {sum(name.startswith(f'{table}/') for name in extension.rows)} rows"
+    if not tables:
         yield "none"
 
 
@@ -55,26 +41,28 @@ def _devices() -> Iterator[str]:
         yield f"{count} x {description}"
 
 
-def _path(obstacle: _core.Obstacle | None, operation: str, variant: str) -> str:
-    if obstacle:
+def _path(function: Callable[[jax.Array], Any], x: jax.ShapeDtypeStruct) -> str:
+    """That of a call and its gradient."""
+    records = explain(jax.value_and_grad(lambda x: function(x).sum()), x)
+    if obstacle := next((record.obstacle for record in records if record.obstacle), None):
         return f"xla (portable), because {obstacle}"
-    families = {str(dispatch.best_family(operation, variant, device)) for device in dispatch.cuda_devices()}
+    families = {str(record.kernel).split("/")[1] for record in records}
     return f"cutlass ({', '.join(sorted(families))})"
 
 
 def _calls() -> Iterator[tuple[str, str]]:
-    for dtype in map(jnp.dtype, ("bfloat16", "float16", "float32")):
-        for dim in attention.HEAD_DIMS:
-            arrays = dict.fromkeys(("query", "value"), ShapedArray((1, 1, 1, dim), dtype))
-            obstacle = attention.obstacle("forward", arrays) or attention.obstacle("backward", arrays)
-            path = _path(obstacle, "attention_forward", f"{dtype}/d{dim}")
+    for dtype in ("bfloat16", "float16", "float32"):
+        for dim in extension.head_dims("attention_forward"):
+            path = _path(
+                lambda x: dot_product_attention(x, x, x), jax.ShapeDtypeStruct((1, 128, 1, dim), dtype)
+            )
             yield f"dot_product_attention, {dtype}, head dimension up to {dim}", path
-        obstacle = grouped.obstacle({"lhs": ShapedArray((1, 1), dtype)}, out_dtype=dtype)
-        yield f"grouped_matmul, {dtype}", _path(obstacle, "grouped_gemm", f"{dtype}/product")
-        for dim in kda.HEAD_DIMS:
-            arrays = dict.fromkeys(("q", "v"), ShapedArray((1, 1, dim), dtype))
-            obstacle = kda.obstacle("forward", arrays) or kda.obstacle("backward", arrays)
-            path = _path(obstacle, "kda_forward", f"{dtype}/d{dim}")
+        path = _path(lambda x: grouped_matmul(x, x[None], np.array([8])), jax.ShapeDtypeStruct((8, 8), dtype))
+        yield f"grouped_matmul, {dtype}", path
+        for dim in extension.head_dims("kda_forward"):
+            path = _path(
+                lambda x: chunk_kda(x, x, x, x, x[..., 0])[0], jax.ShapeDtypeStruct((1, 1, 1, dim), dtype)
+            )
             yield f"chunk_kda, {dtype}, head dimension up to {dim}", path
 
 
@@ -88,7 +76,7 @@ def _paths() -> Iterator[str]:
 
 
 def main() -> None:
-    print(f"jax_flashattn {_version()} in {pathlib.Path(__file__).parent}, on JAX {jax.__version__}")
+    print(f"jax_flashattn {__version__} in {pathlib.Path(__file__).parent}, on JAX {jax.__version__}")
     sections = {"Kernels": _kernels(), "CUDA": _cuda(), "Devices": _devices(), "Default path": _paths()}
     for title, lines in sections.items():
         print(f"{title}:", *lines, sep="\n  ")

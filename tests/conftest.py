@@ -21,11 +21,10 @@ jax.config.update("jax_num_cpu_devices", 8)
 def require_kernels():
     if not dispatch.cuda_devices():
         pytest.skip("needs a GPU")
-    if not all(map(dispatch.families, dispatch.cuda_devices())):
+    if any(gpu.capability < 80 for gpu in dispatch.gpus()):
         pytest.skip(dispatch.device_obstacle().reason)
     if dispatch.device_obstacle() or not extension.kernels:
-        obstacle = dispatch.device_obstacle() or dispatch.missing_kernel("any", "any")
-        pytest.fail(f"A fitting GPU is here, but {obstacle}")
+        pytest.fail(f"A fitting GPU is here, but {dispatch.device_obstacle() or 'no kernels were built'}")
 
 
 @pytest.fixture(params=["xla", "cutlass"])
@@ -43,13 +42,20 @@ def kernels(request):
     return request.param
 
 
-class EveryKernel:
-    def __contains__(self, name):
-        return True
+@pytest.fixture
+def pretend(monkeypatch):
+    """`pretend(*devices)` gives this machine those GPUs, and this build every kernel or `kernels`."""
+
+    def pretend(*devices, kernels=extension.rows, cuda=None, patch=monkeypatch):
+        patch.setattr(extension, "kernels", kernels)
+        patch.setattr(extension, "cuda", cuda)
+        patch.setattr(dispatch, "cuda_devices", lambda: list(devices))
+
+    return pretend
 
 
 @pytest.fixture
-def lower_for_cuda(monkeypatch):
+def lower_for_cuda(monkeypatch, pretend):
     """`lower_for_cuda(f, *args)` is the StableHLO of `f` for a GPU, whatever this machine and build hold.
 
     To try a narrower build, pass `kernels`, a collection of names; to try certain GPUs, `devices`; to try a
@@ -58,9 +64,7 @@ def lower_for_cuda(monkeypatch):
 
     def lower(function, *args, kernels=None, devices=(), cuda=None):
         with monkeypatch.context() as patch:
-            patch.setattr(extension, "kernels", EveryKernel() if kernels is None else kernels)
-            patch.setattr(extension, "cuda", cuda)
-            patch.setattr(dispatch, "cuda_devices", lambda: list(devices))
+            pretend(*devices, kernels=extension.rows if kernels is None else kernels, cuda=cuda, patch=patch)
             # A new function each time, since JAX would reuse a lowering made for another build.
             traced = jax.jit(lambda *args: function(*args)).trace(*args)
             return traced.lower(lowering_platforms=("cuda",)).as_text()

@@ -10,6 +10,7 @@ import warnings
 import jax
 import jax.numpy as jnp
 import pytest
+from fake_gpus import H100, Device
 
 import jax_flashattn as jfa
 from jax_flashattn import __main__ as report
@@ -30,17 +31,13 @@ def delta_rule(x, implementation=None):
     return jfa.chunk_kda(x, x, x, x, x[..., 0], implementation=implementation)
 
 
-def gpu(capability):
-    return types.SimpleNamespace(device_kind="GPU", compute_capability=capability)
-
-
 def cuda(built, driver, machine_code):
     return types.SimpleNamespace(version=built, driver_version=lambda: driver, machine_code=machine_code)
 
 
 @pytest.mark.parametrize("operator", [attention, product, delta_rule])
 def test_a_driver_for_an_earlier_cuda_is_an_obstacle(lower_for_cuda, operator):
-    machine = {"devices": [gpu("9.0")], "cuda": cuda(13000, 12080, [90])}
+    machine = {"devices": [Device("9.0")], "cuda": cuda(13000, 12080, [90])}
     message = r"built with CUDA 13\.0, and the driver supports only CUDA 12\.8\. Update the driver.*12's nvcc"
     with pytest.warns(UserWarning, match=f"portable path.*{message}"):
         assert "custom_call @jfa" not in lower_for_cuda(operator, X, **machine)
@@ -64,7 +61,7 @@ def test_ptx_needs_a_driver_as_new_as_the_build(
     lower_for_cuda, capability, machine_code, built, driver, runs
 ):
     def lower():
-        machine = {"devices": [gpu(capability)], "cuda": cuda(built, driver, machine_code)}
+        machine = {"devices": [Device(capability)], "cuda": cuda(built, driver, machine_code)}
         return lower_for_cuda(lambda x: product(x, "cutlass"), X, **machine)
 
     if runs:
@@ -74,13 +71,42 @@ def test_ptx_needs_a_driver_as_new_as_the_build(
             lower()
 
 
-def test_report_names_a_driver_that_is_too_old(monkeypatch, capsys):
-    class H100:
-        device_kind, compute_capability = "NVIDIA H100", "9.0"
+def family(name):
+    return [kernel for kernel in extension.rows if f"/{name}/" in kernel]
 
-    devices = [H100()]
-    monkeypatch.setattr(jax, "local_devices", lambda **_: devices)
-    monkeypatch.setattr(extension, "kernels", ["grouped_gemm/sm90/bfloat16/product"])
+
+@pytest.mark.parametrize(
+    ("built", "expected"),
+    [
+        (["sm80"], [None, "sm80", "sm80", "sm80", "sm80", "sm80"]),
+        (["sm90"], [None, None, None, "sm90", None, None]),
+        (["sm80", "sm90"], [None, "sm80", "sm80", "sm90", "sm80", "sm80"]),
+    ],
+)
+@pytest.mark.parametrize("operator", [attention, product])
+def test_each_gpu_gets_the_best_family_that_was_built(pretend, operator, built, expected):
+    def chosen(capability):
+        pretend(Device(capability), kernels=[kernel for name in built for kernel in family(name)])
+        (record,) = jfa.explain(operator, X)
+        return record.kernel and record.kernel.split("/")[1]
+
+    assert list(map(chosen, ["7.5", "8.0", "8.9", "9.0", "10.0", "12.0"])) == expected
+
+
+def test_turing_takes_the_portable_path(lower_for_cuda):
+    with pytest.warns(UserWarning, match=r"compute capability 7\.5.*need 8\.0"):
+        assert "custom_call" not in lower_for_cuda(product, X, devices=[Device("7.5")])
+
+
+def test_build_for_another_gpu_warns_with_the_rebuild_command(lower_for_cuda):
+    gpus = [Device("9.0"), Device("8.6")]
+    with pytest.warns(UserWarning, match=r"8\.6.*Hopper only.*JAX_FLASHATTN_CUDA_ARCHS=86,90a pip install"):
+        assert "custom_call" not in lower_for_cuda(product, X, kernels=family("sm90"), devices=gpus)
+    assert "custom_call" in lower_for_cuda(product, X, kernels=family("sm80"), devices=gpus)
+
+
+def test_report_names_a_driver_that_is_too_old(monkeypatch, capsys):
+    monkeypatch.setattr(jax, "local_devices", lambda **_: [H100])
     monkeypatch.setattr(extension, "cuda", cuda(13000, 12080, [80, 90]), raising=False)
     report.main()
     text = capsys.readouterr().out
@@ -102,7 +128,7 @@ def test_attention_suggests_cudnn_once_on_compute_capability_10(lower_for_cuda, 
     gradient = jax.grad(lambda x: operator(x).astype(jnp.float32).sum())
     with warnings.catch_warnings(record=True, action="always") as caught:
         for function in (operator, gradient):
-            assert "custom_call @jfa" in lower_for_cuda(function, X, devices=[gpu(capability)])
+            assert "custom_call @jfa" in lower_for_cuda(function, X, devices=[Device(capability)])
     assert sum("cuDNN is likely faster" in str(warning.message) for warning in caught) == count
 
 

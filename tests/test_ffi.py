@@ -4,7 +4,6 @@ import pathlib
 import shutil
 import subprocess
 import sys
-import types
 import warnings
 
 import jax
@@ -13,18 +12,28 @@ import numpy as np
 import pytest
 
 from jax_flashattn import _core
-from jax_flashattn._core import dispatch, extension
+from jax_flashattn._core import extension
 
 HANDLER = _core.Handler("toy_row_sum", {"x": "rc->cr"})
 
 
-def _kernel(operands, *, factor):
+@pytest.fixture(autouse=True)
+def toy_planner(monkeypatch):
+    """Stands in for a handler in C++."""
+
+    def plan(target, buffers, attributes, capability, multiprocessors):
+        if buffers["x"][0] != "float16":
+            raise extension.module.Unsupported(f"x is {buffers['x'][0]}", "Pass float16")
+        return [extension.Plan("toy/sm80/any", "toy/sm80/any", 20)]
+
+    monkeypatch.setattr(extension, "plan", plan)
+    monkeypatch.setattr(extension, "rows", {"toy/sm80/any": {}})
+
+
+def _kernel(operands, *, launch, factor):
     x = operands["x"]
-    results = {
-        "sum": jax.ShapeDtypeStruct(x.shape[:-1], x.dtype),
-        "scratch": jax.ShapeDtypeStruct((*x.shape[:-2], 5), jnp.int32),
-    }
-    return HANDLER(operands, results, batch_rank=x.ndim - 2, factor=factor)
+    results = {"sum": jax.ShapeDtypeStruct(x.shape[:-1], x.dtype)}
+    return HANDLER(launch, operands, results, batch_shape=x.shape[:-2], factor=factor)
 
 
 def _portable(operands, *, factor):
@@ -49,9 +58,6 @@ ROW_SUM = _core.Operator(
     result_types=lambda operands, **_: {"sum": _core.result_like(operands["x"], 1)},
     portable=_portable,
     kernel=_kernel,
-    obstacle=lambda operands, **_: (
-        _core.dtype_obstacle(operands["x"].dtype) or _core.missing_kernel("toy", "any")
-    ),
 )
 
 
@@ -80,7 +86,7 @@ def test_custom_call_carries_names_layouts_and_partitioning(lower_for_cuda):
     for expected in (
         "custom_call @toy_row_sum",
         'operands = "x"',
-        'results = "sum,scratch"',
+        'results = "sum,workspace"',
         "factor = 2.000000e+00 : f32",
         "operand_layouts = [dense<[1, 2, 0]>",
         'num_batch_dims = "1"',
@@ -96,7 +102,7 @@ def test_broadcast_axis_is_neither_expanded_nor_partitioned(lower_for_cuda):
 
 
 def test_default_warns_once_with_reason_and_remedy(lower_for_cuda):
-    with pytest.warns(UserWarning, match=r"row_sum takes the slower.*float32.*dtype=jnp.bfloat16"):
+    with pytest.warns(UserWarning, match=r"row_sum takes the slower.*float32.*Pass float16"):
         assert "custom_call" not in lower_for_cuda(row_sum, X.astype(np.float32))
     with warnings.catch_warnings(action="error"):
         lower_for_cuda(row_sum, X[0].astype(np.float32))
@@ -104,7 +110,7 @@ def test_default_warns_once_with_reason_and_remedy(lower_for_cuda):
 
 
 @pytest.mark.parametrize(
-    ("built", "reason"), [((), "built without kernels"), (("other",), r"toy \(any\) is not in")]
+    ("built", "reason"), [((), "built without kernels"), (("other",), "toy/sm80/any is not in")]
 )
 def test_asking_for_kernels_never_falls_back(lower_for_cuda, built, reason):
     with pytest.raises(ValueError, match=reason):
@@ -122,36 +128,6 @@ def test_a_row_that_the_kernels_lack_takes_the_portable_path(lower_for_cuda):
 def test_asking_for_kernels_on_a_cpu_raises():
     with pytest.raises(ValueError, match="not an NVIDIA GPU"):
         row_sum(jax.device_put(X, jax.devices("cpu")[0]), None, "cutlass")
-
-
-def gpu(capability):
-    return types.SimpleNamespace(device_kind="GPU", compute_capability=capability)
-
-
-@pytest.mark.parametrize(
-    ("built", "expected"),
-    [
-        (["sm80"], [None, "sm80", "sm80", "sm80", "sm80", "sm80"]),
-        (["sm90"], [None, None, None, "sm90", None, None]),
-        (["sm80", "sm90"], [None, "sm80", "sm80", "sm90", "sm80", "sm80"]),
-    ],
-)
-def test_each_gpu_gets_the_best_family_that_was_built(monkeypatch, built, expected):
-    monkeypatch.setattr(extension, "kernels", [f"toy/{family}/any" for family in built])
-    gpus = map(gpu, ["7.5", "8.0", "8.9", "9.0", "10.0", "12.0"])
-    assert [dispatch.best_family("toy", "any", device) for device in gpus] == expected
-
-
-def test_turing_takes_the_portable_path(lower_for_cuda):
-    with pytest.warns(UserWarning, match=r"compute capability 7\.5.*need 8\.0"):
-        assert "custom_call" not in lower_for_cuda(row_sum, X, devices=[gpu("7.5")])
-
-
-def test_build_for_another_gpu_warns_with_the_rebuild_command(lower_for_cuda):
-    gpus = [gpu("9.0"), gpu("8.6")]
-    with pytest.warns(UserWarning, match=r"8\.6.*Hopper only.*JAX_FLASHATTN_CUDA_ARCHS=86,90a pip install"):
-        assert "custom_call" not in lower_for_cuda(row_sum, X, kernels=["toy/sm90/any"], devices=gpus)
-    assert "custom_call" in lower_for_cuda(row_sum, X, kernels=["toy/sm80/any"], devices=gpus)
 
 
 def test_sharding_types_pass_through():

@@ -2,13 +2,10 @@
 // two of them, 8 apart, and two adjacent columns of every 8; the four threads of a quad share their rows.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-#include <cutlass/bfloat16.h>
-#include <cutlass/half.h>
-
 #include <cstdint>
 #include <type_traits>
+
+#include "arch/element.cuh"
 
 namespace jfa {
 
@@ -17,6 +14,14 @@ constexpr int kWarpRows = 16;
 constexpr unsigned kWholeWarp = 0xffffffff;
 
 __device__ inline int lane_index() { return threadIdx.x % kWarpThreads; }
+
+// The same, read anew each time. The compiler then cannot compute an address from it ahead of a main loop,
+// and hold that in a register which the loop needs.
+__device__ inline unsigned fresh_lane_index() {
+  unsigned lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane;
+}
 
 // The shuffle tells the compiler that the warp agrees on the value, so that it can use uniform registers.
 __device__ inline int warp_uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
@@ -29,6 +34,7 @@ __device__ inline int fragment_column(int c) { return lane_index() % 4 * 2 + c /
 // This thread's share of a float32 matrix, indexed (r, c).
 template <int Columns>
 struct Fragment {
+  static_assert(Columns % 8 == 0);
   static constexpr int kColumns = Columns / 4;
   float values[2 * kColumns];
 
@@ -42,17 +48,6 @@ struct Fragment {
     for (int i = 0; i < 2 * kColumns; ++i) f(values[i], i / 2 % 2, i / 4 * 2 + i % 2);
   }
 };
-
-template <class Element>
-__device__ uint32_t pack_pair(float low, float high) {
-  if constexpr (std::is_same_v<Element, cutlass::half_t>) {
-    const __half2 pair = __floats2half2_rn(low, high);
-    return reinterpret_cast<const uint32_t&>(pair);
-  } else {
-    const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
-    return reinterpret_cast<const uint32_t&>(pair);
-  }
-}
 
 // The same share in 16 bits, which is also the layout of a product's left operand. Word 2j + r holds row r's
 // pair of columns 8j to 8j + 7.

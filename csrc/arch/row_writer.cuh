@@ -21,9 +21,7 @@ class StagedRowWriter {
   template <class Element, int Columns, class Address>
   __device__ __forceinline__ void write(const Fragment<Columns>& from, const float (&factors)[2], int width,
                                         Address address) {
-    // Read afresh, or the addresses that follow from it would be held in registers all through the main loop.
-    unsigned lane;
-    asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+    const unsigned lane = fresh_lane_index();
     RowAddress<Element> rows[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) rows[i] = address(4 * i + lane / 8);

@@ -1,29 +1,30 @@
-// Which options a kernel is compiled with. Both families' configs start from this.
+// What every attention kernel takes from its row of kernels.cmake.
 #pragma once
 
+#include "arch/element.cuh"
+#include "attention/rows.h"
 #include "attention/score/dropout.cuh"
 
 namespace jfa::attention {
 
-enum class Features {
-  kPlain,    // Lengths, windows, offsets, segments and sinks.
-  kDropout,  // Those and dropout.
-  kGeneral,  // Every option. Its temporaries take registers, so its blocks are smaller.
-  kDecode,   // Every option, for at most 64 rows per key head. Bound by memory.
-};
-
-template <class Element_, int Dim, Features Kind>
+template <class Element_, int Dim, Features Which>
 struct FeatureConfig {
   using Element = Element_;
   static constexpr int kDim = Dim;
-  static constexpr bool kDecode = Kind == Features::kDecode, kGeneral = Kind == Features::kGeneral || kDecode;
-  static constexpr DropoutUse kDropout = kGeneral                     ? DropoutUse::kIfAsked
-                                         : Kind == Features::kDropout ? DropoutUse::kAlways
-                                                                      : DropoutUse::kNever;
+  static constexpr Features kFeatures = Which;
+  static constexpr bool kGeneral = Which == Features::kGeneral;
+  static constexpr DropoutUse kDropout = kGeneral                      ? DropoutUse::kIfAsked
+                                         : Which == Features::kDropout ? DropoutUse::kAlways
+                                                                       : DropoutUse::kNever;
 
-  static constexpr int by_dim(int at_64, int at_128, int at_256) {
-    return Dim == 64 ? at_64 : Dim == 128 ? at_128 : at_256;
-  }
+  static_assert(Dim == 64 || Dim == 128 || Dim == 256,
+                "Rows are whole boxes of 64 columns, and the small kernels divide a warp among them.");
+};
+
+// `Entry::kRow` is the row.
+template <class Entry>
+struct RowConfig : FeatureConfig<ElementOf<Entry::kRow.dtype>, Entry::kRow.key_dim, Entry::kRow.features> {
+  static_assert(Entry::kRow.key_dim == Entry::kRow.value_dim, "Keys and values share one layout.");
 };
 
 }  // namespace jfa::attention

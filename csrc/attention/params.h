@@ -1,12 +1,20 @@
-// The arguments of the attention kernels. B is the batch, H the key heads, G the query heads per key head, T
+// The arguments of the attention kernels. B is the batch, H the KV heads, G the query heads per KV head, T
 // the queries and S the keys. Shapes are in memory order; an absent option is a null pointer.
 #pragma once
 
 #include <cstdint>
 
+#include "runtime/dtype.h"
 #include "runtime/host_device.h"
 
 namespace jfa::attention {
+
+// Which options a kernel is compiled with.
+enum class Features {
+  kPlain,    // Lengths (varlen), windows, offsets, segments and sinks.
+  kDropout,  // Those, and always dropout.
+  kGeneral,  // Every option, each behind a branch. Its temporaries take registers, so its blocks are smaller.
+};
 
 constexpr int kMaxBatchAxes = 6;
 
@@ -17,58 +25,60 @@ struct Pairwise {
   int64_t kv_head_stride, query_head_stride, query_stride, key_stride;
 };
 
-enum class BiasType { kFloat32, kBfloat16, kFloat16 };
-
 // What the forward and the backward pass share.
 struct Problem {
   int batch, kv_heads, heads_per_kv, queries, keys;
   int key_dim, value_dim;  // Multiples of 8.
-  const void* query;       // [B, T, H, G, key_dim]
-  const void* key;         // [B, S, H, key_dim]
-  const void* value;       // [B, S, H, value_dim]
-  float scale;             // Positive.
+  DType dtype;
+  const void* query;  // [B, T, H, G, key_dim]
+  const void* key;    // [B, S, H, key_dim]
+  const void* value;  // [B, S, H, value_dim]
+  float scale;        // Positive.
 
   // Which keys a query sees. These arrays have an axis H only so that XLA can shard them: heads are all
   // alike.
   int window_left, window_right;  // -1 for an open side.
-  const int32_t* bounds;          // [B, H, 3]: query length, key length, query offset.
-  const int32_t* query_segments;  // [B, H, T]
-  const int32_t* key_segments;    // [B, H, S]
+  const int32_t* bounds;          // Query length, key length, query offset.
+  const int32_t* query_segments;
+  const int32_t* key_segments;
 
   // The plain kernels read none of these.
-  const float* scales;              // [B, H]: replaces `scale`; any sign.
-  float soft_cap;                   // 0 for none.
-  const float* alibi_slopes;        // [B, H, G]
-  float dropout_rate;               // A pair is dropped if its two words' product is in this part of 2^32.
-  const uint32_t* dropout_rows;     // [B, H, G, T]
-  const uint32_t* dropout_columns;  // [B, H, S]
+  const float* scales;  // Replaces `scale`; any sign.
+  float soft_cap;       // 0 for none.
+  const float* alibi_slopes;
+  float dropout_rate;  // A pair is dropped if its two seeds' product is in this part of 2^32.
+  const uint32_t* dropout_rows;
+  const uint32_t* dropout_columns;
   Pairwise bias, mask;
-  BiasType bias_type;
+  DType bias_type;
   int batch_axes, batch_shape[kMaxBatchAxes];
 
   JFA_HOST_DEVICE int heads() const { return kv_heads * heads_per_kv; }
 
-  bool needs_general_kernel() const {
-    return scales || soft_cap != 0 || alibi_slopes || bias.data || mask.data;
-  }
-
-  // How many keys a typical query sees, as far as the host can tell: with the last query at the last key.
-  int typical_keys() const {
-    const int64_t middle = keys - smaller(queries, keys) / 2;
-    const int64_t end = window_right < 0 ? keys : smaller<int64_t>(middle + window_right, keys);
-    return end - (window_left < 0 ? 0 : larger<int64_t>(middle - window_left, 0));
-  }
-
   // Whether some tiles take longer than others.
   bool has_uneven_tiles() const { return window_left >= 0 || window_right >= 0 || bounds || query_segments; }
 };
+
+// The optional arrays, as visit(operand's name, field, the features that read it, its shape after B). The
+// handler reads and checks them from this list, and the planner chooses a kernel that has their features.
+void for_each_array_option(auto& p, auto visit) {
+  using enum Features;
+  const int64_t h = p.kv_heads, g = p.heads_per_kv, t = p.queries, s = p.keys;
+  visit("bounds", p.bounds, kPlain, h, 3);
+  visit("query_segments", p.query_segments, kPlain, h, t);
+  visit("key_segments", p.key_segments, kPlain, h, s);
+  visit("dropout_rows", p.dropout_rows, kDropout, h, g, t);
+  visit("dropout_columns", p.dropout_columns, kDropout, h, s);
+  visit("scales", p.scales, kGeneral, h);
+  visit("alibi_slopes", p.alibi_slopes, kGeneral, h, g);
+}
 
 struct ForwardParams {
   Problem problem;
   const float* sinks;        // [B, H, G]; below +inf.
   void* out;                 // [B, T, H, G, value_dim]
   float *row_max, *row_sum;  // [B, H, G, T]: see RowStatistics.
-  int32_t* workspace;
+  void* workspace;
 };
 
 struct BackwardParams {
@@ -76,9 +86,10 @@ struct BackwardParams {
   const void *out, *d_out;
   const float *row_max, *row_sum, *d_lse;
   void *d_query, *d_key, *d_value;  // d_query is scaled by `scale` even where `scales` replaces it.
-  Pairwise d_bias;                  // float32, zero on entry.
+  Pairwise d_bias;                  // float32.
   bool reproducible;
-  int32_t* workspace;
+  int64_t d_bias_size;
+  void* workspace;
 };
 
 }  // namespace jfa::attention

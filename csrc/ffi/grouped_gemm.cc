@@ -1,161 +1,182 @@
-// The handlers of the grouped product and of its weight gradient.
-#include <limits>
+// The handlers of the grouped GEMM: one for forward and dgrad, and one for wgrad.
+#include <climits>
 
-#include "ffi/call.h"
-#include "grouped_gemm/params.h"
-#include "grouped_gemm/schedule.h"
+#include "ffi/handler.h"
+#include "grouped_gemm/plan.h"
 
 namespace jfa::grouped {
 namespace {
 
 // The kernels index rows, columns and tiles in 32 bits, with room to overshoot; only offsets take 64.
-int checked_size(std::string_view name, int64_t size, int multiple = 1) {
-  constexpr int64_t kLargest = std::numeric_limits<int32_t>::max() - 1024;
-  if (size < 1 || size > kLargest || size % multiple != 0) {
-    fail(std::string(name) + " is " + std::to_string(size) + "; expected a positive multiple of " +
-         std::to_string(multiple) + " up to " + std::to_string(kLargest));
-  }
-  return static_cast<int>(size);
+int checked_size(const std::string& name, int64_t size, int multiple = 1) {
+  constexpr int64_t kLimit = INT_MAX - 1024;
+  const std::string text = name + " is " + std::to_string(size);
+  if (size > kLimit)
+    throw Unsupported(text, "Split the call: the kernels take at most " + std::to_string(kLimit));
+  if (size < 1 || size % multiple != 0)
+    fail(text + "; expected a positive multiple of " + std::to_string(multiple));
+  return size;
 }
 
-Activation parse_activation(std::string_view name) {
+constexpr int kVectorElements = 8;  // The kernels copy rows in vectors of 16 bytes.
+
+Activation parse_activation(const std::string& name) {
   if (name == "none") return Activation::kNone;
   if (name == "relu") return Activation::kRelu;
   if (name == "gelu") return Activation::kGelu;
   if (name == "silu") return Activation::kSilu;
   if (name == "swiglu") return Activation::kSwiglu;
-  fail("unknown activation '" + std::string(name) + "'");
+  fail("unknown activation '" + name + "'");
 }
 
-// One index of the batch axes. Each is a launch of its own.
-class Example {
+// A buffer as one array for each example, which is an index of the batch axes. Null if the call lacks it.
+class Batched {
  public:
-  Example(const Buffers& buffers, int64_t index) : buffers_(buffers), index_(index) {}
+  Batched() = default;
 
-  ffi::DataType operand_dtype() const { return buffers_["lhs"].element_type(); }
+  // With `broadcasts`, the examples share an array along any batch axis where the buffer has size 1.
+  Batched(Call& call, const std::string& name, DType dtype, const Shape& trailing, bool broadcasts = false)
+      : data_(static_cast<char*>(call[name].data)), dtype_(dtype), batch_shape_(call.batch_shape()) {
+    const Buffer& buffer = call[name];
+    Shape expected = batch_shape_;
+    expected.insert(expected.end(), trailing.begin(), trailing.end());
+    strides_.resize(batch_shape_.size());
+    int64_t stride = count_elements(trailing) * (dtype == DType::kFloat32 || dtype == DType::kInt32 ? 4 : 2);
+    for (size_t axis = strides_.size(); axis-- > 0; stride *= expected[axis]) {
+      if (broadcasts && axis < buffer.shape.size() && buffer.shape[axis] == 1) expected[axis] = 1;
+      strides_[axis] = expected[axis] == 1 ? 0 : stride;
+    }
+    if (buffer.shape != expected || buffer.dtype != dtype) {
+      fail(name + " is " + std::string(name_of(buffer.dtype)) + to_string(buffer.shape) + "; expected " +
+           std::string(name_of(dtype)) + to_string(expected));
+    }
+  }
 
-  // This example's part of a buffer, or null if the call lacks it.
   template <class T = void>
-  T* part(std::string_view name, ffi::DataType dtype, std::initializer_list<int64_t> trailing) const {
-    char* data = buffers_.optional<char>(name, dtype, trailing);
-    if (!data) return nullptr;
-    return reinterpret_cast<T*>(data + buffers_[name].size_bytes() / buffers_.batch_size() * index_);
+  T* at(int64_t example) const {
+    int64_t offset = 0;
+    for (size_t axis = strides_.size(); axis-- > 0; example /= batch_shape_[axis]) {
+      offset += example % batch_shape_[axis] * strides_[axis];
+    }
+    return reinterpret_cast<T*>(data_ + offset);
   }
 
   template <class Void>
-  Floats<Void> floats(std::string_view name, std::initializer_list<int64_t> trailing) const {
-    const bool is_float32 = buffers_.has(name) && buffers_[name].element_type() == ffi::F32;
-    return {part(name, is_float32 ? ffi::F32 : operand_dtype(), trailing), is_float32};
-  }
-
-  // Likewise for `rhs`, which examples share along any batch axis where it has size 1.
-  const void* weights(const Shape& trailing) const {
-    const ffi::AnyBuffer& rhs = buffers_["rhs"];
-    const Shape shape = shape_of(rhs);
-    Shape expected = buffers_.batch_shape();
-    int64_t offset = 0, stride = trailing[0] * trailing[1] * trailing[2], rest = index_;
-    for (size_t axis = expected.size(); axis-- > 0;) {
-      const int64_t position = rest % expected[axis];
-      rest /= expected[axis];
-      if (shape[axis] == 1) expected[axis] = 1;
-      offset += position % expected[axis] * stride;
-      stride *= expected[axis];
-    }
-    expected.insert(expected.end(), trailing.begin(), trailing.end());
-    if (shape != expected) fail("rhs has shape " + to_string(shape) + "; expected " + to_string(expected));
-    if (rhs.element_type() != operand_dtype()) fail("rhs has the wrong dtype");
-    return static_cast<const uint16_t*>(rhs.untyped_data()) + offset;
+  Floats<Void> floats_at(int64_t example) const {
+    return {at(example), dtype_ == DType::kFloat32};
   }
 
  private:
-  const Buffers& buffers_;
-  int64_t index_;
+  char* data_ = nullptr;
+  DType dtype_ = DType::kOther;
+  Shape batch_shape_, strides_;  // Strides are in bytes.
 };
 
-// Launches `form` on each example. `sizes` has the dimensions; `complete` adds what only that form has.
-template <class Complete>
-void launch_examples(const Buffers& buffers, const Params& sizes, const std::string& form,
-                     cudaStream_t stream, Complete complete) {
-  const Shape listed = shape_of(buffers["group_sizes"]);
-  if (listed.empty()) fail("group_sizes has no axes");
-  for (int64_t index = 0; index < buffers.batch_size(); ++index) {
-    const Example example(buffers, index);
-    Params params = sizes;
-    params.group_sizes = {
-        .sizes = example.part<int32_t>("group_sizes", ffi::S32, {listed.back()}),
-        .offset = example.part<int32_t>("group_offset", ffi::S32, {}),
-        .listed = checked_size("the length of group_sizes", listed.back()),
-    };
-    params.lhs = example.part("lhs", example.operand_dtype(), {params.m, params.k});
-    params.alpha = example.part<float>("alpha", ffi::F32, {params.groups});
-    params.workspace = example.part<int32_t>("plan", ffi::S32, {GroupStarts::size(params.groups)});
-    complete(example, params);
-    if (!params.rhs || !params.out.data || !params.workspace) fail("the call lacks rhs, out or plan");
+Batched optional(Call& call, const std::string& name, DType dtype, const Shape& trailing) {
+  return call.has(name) ? Batched(call, name, dtype, trailing) : Batched();
+}
 
-    const std::string variant = params.c.data || params.out.is_float32 ? form + "_general" : form;
-    const std::string dtype = dtype_name(example.operand_dtype());
-    launch_kernel(best_kernel("grouped_gemm", dtype + "/" + variant), params, stream);
+// What all passes have. Each example is a launch of its own.
+class GroupedGemm : public Handler {
+ public:
+  std::vector<Plan> plan(Gpu gpu) const override { return plan_pass(params_of(0), dtype_, pass_, gpu); }
+
+  void launch(const Plan& plan, void* workspace, Stream stream) const override {
+    for (int64_t example = 0; example < examples_; ++example) {
+      Params params = params_of(example);
+      params.group_starts = lay_out<Workspace>(workspace, params.groups).group_starts;
+      launch_plan(params, plan, stream);
+    }
   }
-}
 
-// Reads the batch axes, M and K from `lhs`, and G from the first of the last three axes of `weights`.
-std::pair<Params, Shape> read_sizes(Buffers& buffers, std::string_view weights) {
-  const Shape matrices = buffers.split_batch(weights, 3);
-  const size_t batch_rank = buffers.batch_shape().size();
-  const Shape lhs = buffers.split_batch("lhs", 2);
-  if (buffers.batch_shape().size() != batch_rank) fail(std::string(weights) + " has the wrong rank");
-  Params params;
-  params.m = checked_size("M", lhs[0]);
-  params.k = checked_size("K", lhs[1], 8);
-  params.groups = checked_size("G", matrices[0]);
-  return {params, matrices};
-}
+ protected:
+  // `weights` names the buffer that has a matrix for each group.
+  GroupedGemm(Call& call, Pass pass, std::string_view weights)
+      : pass_(pass), dtype_(read_kernel_dtype(call, "lhs")), out_dtype_(call["out"].dtype) {
+    if (out_dtype_ != dtype_ && out_dtype_ != DType::kFloat32) {
+      const std::string inputs(name_of(dtype_));
+      throw Unsupported(
+          "preferred_element_type is " + std::string(name_of(out_dtype_)) + " for " + inputs + " inputs",
+          "Ask for " + inputs + " or float32");
+    }
+    const int64_t listed = call.split_batch("group_sizes", 1)[0];
+    weights_shape_ = call.split_batch(weights, 3);
+    const Shape lhs = call.split_batch("lhs", 2);  // Last, since its batch axes are never broadcast.
+    examples_ = checked_size("the batch size", call.batch_size());
+    sizes_.m = checked_size("M", lhs[0]);
+    sizes_.k = checked_size("K", lhs[1], kVectorElements);
+    sizes_.groups = checked_size("G", weights_shape_[0]);
+    sizes_.group_sizes.listed = checked_size("the length of group_sizes", listed);
 
-ffi::Error product(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                   std::string_view operand_names, std::string_view result_names, std::string_view activation,
-                   bool transpose_rhs) {
-  return report_errors([&] {
-    Buffers buffers(operands, results, operand_names, result_names);
-    auto [sizes, rhs] = read_sizes(buffers, "rhs");
-    sizes.activation = parse_activation(activation);
-    const int parts = sizes.activation == Activation::kSwiglu ? 2 : 1;
-    const int width = checked_size("N", rhs[transpose_rhs ? 1 : 2], 8 * parts);
-    sizes.n = width / parts;
-    if (buffers.has("c") != buffers.has("beta")) fail("c and beta must come together");
+    lhs_ = Batched(call, "lhs", dtype_, lhs);
+    group_sizes_ = Batched(call, "group_sizes", DType::kInt32, {listed});
+    group_offset_ = optional(call, "group_offset", DType::kInt32, {});
+    alpha_ = optional(call, "alpha", DType::kFloat32, {sizes_.groups});
+  }
 
-    const std::string form = transpose_rhs ? "transposed_product" : "product";
-    launch_examples(buffers, sizes, form, stream, [&](const Example& example, Params& p) {
-      p.rhs = example.weights(transpose_rhs ? Shape{p.groups, width, p.k} : Shape{p.groups, p.k, width});
-      p.beta = example.part<float>("beta", ffi::F32, {p.groups});
-      p.c = example.floats<const void>("c", {p.m, width});
-      p.bias = example.floats<const void>("bias", {p.groups, width});
-      p.out = example.floats<void>("out", {p.m, p.n});
-      p.preactivation = example.part("preactivation", buffers["out"].element_type(), {p.m, width});
-    });
-  });
-}
+  Pass pass_;
+  DType dtype_, out_dtype_;
+  Shape weights_shape_;  // Without the batch axes.
+  Params sizes_;         // All but the pointers.
+  Batched rhs_, beta_, c_, bias_, out_, preactivation_;
 
-ffi::Error outer_product(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                         std::string_view operand_names, std::string_view result_names) {
-  return report_errors([&] {
-    Buffers buffers(operands, results, operand_names, result_names);
-    auto [sizes, out] = read_sizes(buffers, "out");
-    sizes.n = checked_size("N", out[2], 8);
-    launch_examples(buffers, sizes, "outer_product", stream, [](const Example& example, Params& p) {
-      p.rhs = example.part("rhs", example.operand_dtype(), {p.m, p.n});
-      p.out = example.floats<void>("out", {p.groups, p.k, p.n});
-    });
-  });
-}
+ private:
+  Params params_of(int64_t example) const {
+    Params p = sizes_;
+    p.group_sizes.sizes = group_sizes_.at<int32_t>(example);
+    p.group_sizes.offset = group_offset_.at<int32_t>(example);
+    p.lhs = lhs_.at(example);
+    p.rhs = rhs_.at(example);
+    p.alpha = alpha_.at<float>(example);
+    p.beta = beta_.at<float>(example);
+    p.c = c_.floats_at<const void>(example);
+    p.bias = bias_.floats_at<const void>(example);
+    p.preactivation = preactivation_.at(example);
+    p.out = out_.floats_at<void>(example);
+    return p;
+  }
 
-XLA_FFI_DEFINE_HANDLER(kProductHandler, product,
-                       bind_named_buffers().Attr<std::string_view>("activation").Attr<bool>("transpose_rhs"),
-                       {ffi::Traits::kCmdBufferCompatible});
-XLA_FFI_DEFINE_HANDLER(kOuterProductHandler, outer_product, bind_named_buffers(),
-                       {ffi::Traits::kCmdBufferCompatible});
+  int examples_;
+  Batched lhs_, group_sizes_, group_offset_, alpha_;
+};
 
-const HandlerRegistration product_registration("jfa_grouped_product", kProductHandler);
-const HandlerRegistration outer_product_registration("jfa_grouped_outer_product", kOuterProductHandler);
+class ForwardOrDgrad : public GroupedGemm {
+ public:
+  explicit ForwardOrDgrad(Call& call)
+      : GroupedGemm(call, call.attribute<bool>("transpose_rhs") ? Pass::kDgrad : Pass::kForward, "rhs") {
+    const bool transposed = pass_ == Pass::kDgrad;
+    sizes_.activation = parse_activation(call.attribute<std::string>("activation"));
+    const int parts = sizes_.activation == Activation::kSwiglu ? 2 : 1;
+    const int width = checked_size("N", weights_shape_[transposed ? 1 : 2], kVectorElements * parts);
+    sizes_.n = width / parts;
+    if (call.has("c") != call.has("beta")) fail("c and beta must come together");
+
+    const int m = sizes_.m, k = sizes_.k, groups = sizes_.groups;
+    auto floats = [&](const std::string& name, const Shape& trailing) {
+      const bool is_float32 = call.has(name) && call[name].dtype == DType::kFloat32;
+      return optional(call, name, is_float32 ? DType::kFloat32 : dtype_, trailing);
+    };
+    rhs_ = Batched(call, "rhs", dtype_, transposed ? Shape{groups, width, k} : Shape{groups, k, width},
+                   /*broadcasts=*/true);
+    beta_ = optional(call, "beta", DType::kFloat32, {groups});
+    c_ = floats("c", {m, width});
+    bias_ = floats("bias", {groups, width});
+    out_ = Batched(call, "out", out_dtype_, {m, sizes_.n});
+    preactivation_ = optional(call, "preactivation", out_dtype_, {m, width});
+  }
+};
+
+class Wgrad : public GroupedGemm {
+ public:
+  explicit Wgrad(Call& call) : GroupedGemm(call, Pass::kWgrad, "out") {
+    sizes_.n = checked_size("N", weights_shape_[2], kVectorElements);
+    rhs_ = Batched(call, "rhs", dtype_, {sizes_.m, sizes_.n});
+    out_ = Batched(call, "out", out_dtype_, {sizes_.groups, sizes_.k, sizes_.n});
+  }
+};
+
+const HandlerRegistration<ForwardOrDgrad> forward_registration("jfa_grouped_product");
+const HandlerRegistration<Wgrad> wgrad_registration("jfa_grouped_outer_product");
 
 }  // namespace
 }  // namespace jfa::grouped

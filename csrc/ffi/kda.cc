@@ -1,87 +1,90 @@
-// The handlers of chunk_kda and of its gradient.
-#include <limits>
+// The handlers of chunk_kda and of its gradient. Shapes here are logical, with the heads as the last batch
+// axis: the lowering asks for layouts that keep the memory order of kda/params.h.
+#include <climits>
 
-#include "ffi/call.h"
-#include "kda/params.h"
+#include "ffi/handler.h"
+#include "kda/plan.h"
 
 namespace jfa::kda {
 namespace {
 
-// What both passes take, and the sizes that they check their other buffers against.
-struct Call {
-  Params params{};
-  ffi::DataType dtype;
-  int64_t length, dim, chunks;
+// Tokens, CTAs and offsets within a chunk take 32 bits; other offsets take 64.
+int checked_count(const std::string& what, int64_t count) {
+  constexpr int64_t kLimit = INT_MAX - kChunk;
+  const std::string text = what + " is " + std::to_string(count);
+  if (count < 1) fail(text);
+  if (count > kLimit)
+    throw Unsupported(text, "Split the call: the kernels take at most " + std::to_string(kLimit));
+  return count;
+}
 
-  Call(Buffers& buffers, float scale) : dtype(buffers["q"].element_type()) {
-    const Shape sizes = buffers.split_batch("q", 2);
-    if (buffers.batch_shape().empty()) fail("q has no axis of heads");
-    length = sizes[0], dim = sizes[1], chunks = divide_up(length, kChunk);
+// What both passes have.
+template <Pass Which>
+class Kda : public Handler {
+ public:
+  std::vector<Plan> plan(Gpu gpu) const override { return plan_pass<Which>(params_, dtype_, dim_, gpu); }
 
-    // Tokens, blocks and offsets within a chunk take 32 bits; other offsets take 64.
-    constexpr int64_t kLargest = std::numeric_limits<int32_t>::max() - kChunk;
-    const int64_t heads = buffers.batch_shape().back(), all_heads = buffers.batch_size();
-    if (all_heads < 1 || length < 1 ||
-        std::max({length, 2 * all_heads * chunks, kChunk * heads * dim}) > kLargest) {
-      fail("q has shape " + to_string(shape_of(buffers["q"])) + ", which is empty or too large");
-    }
-    params.batch = all_heads / heads, params.heads = heads, params.length = length;
-    params.scale = scale;
-    params.q = buffers.required("q", dtype, {length, dim});
-    params.k = buffers.required("k", dtype, {length, dim});
-    params.v = buffers.required("v", dtype, {length, dim});
-    params.g = buffers.required<float>("g", ffi::F32, {length, dim});
-    params.beta = buffers.required<float>("beta", ffi::F32, {length});
-    params.initial_state = buffers.optional<float>("initial_state", ffi::F32, {dim, dim});
-    params.matrices = buffers.required<float>("matrices", ffi::F32, {chunks, kMatrices, kChunk, kChunk});
+  void launch(const Plan& plan, void* workspace, Stream stream) const override {
+    Params params = params_;
+    lay_out<Workspace>(workspace, params_, dim_, Which).add_to(params);
+    launch_plan(params, plan, stream);
   }
 
-  void launch(const std::string& pass, cudaStream_t stream) const {
-    launch_kernel(best_kernel(pass, dtype_name(dtype) + "/d" + std::to_string(dim)), params, stream);
+ protected:
+  explicit Kda(Call& call) : dtype_(read_kernel_dtype(call, "q")) {
+    const Shape v = call.split_batch("v", 2), q = call.split_batch("q", 2);
+    if (call.batch_shape().empty()) fail("q has no axis of heads");
+    const int64_t t = q[0], d = larger(q[1], v[1]);
+    check_head_dim<Which>(d);
+    dim_ = d;
+
+    Params& p = params_;
+    p.length = checked_count("the sequence length", t);
+    p.heads = checked_count("the number of heads", call.batch_shape().back());
+    p.batch = checked_count("the batch size", call.batch_size() / p.heads);
+    checked_count("twice the number of chunks in all heads", 2 * call.batch_size() * p.chunks());
+    checked_count("the number of elements in a chunk of all heads", d * p.heads * kChunk);
+
+    p.scale = call.attribute<float>("scale");
+    p.q = call.required("q", dtype_, {t, d});
+    p.k = call.required("k", dtype_, {t, d});
+    p.v = call.required("v", dtype_, {t, d});
+    p.g = call.required<float>("g", {t, d});
+    p.beta = call.required<float>("beta", {t});
+    p.initial_state = call.optional<float>("initial_state", {d, d});
+  }
+
+  DType dtype_;
+  int dim_;
+  Params params_{};
+};
+
+class Forward : public Kda<Pass::kForward> {
+ public:
+  explicit Forward(Call& call) : Kda(call) {
+    params_.out = call.required("out", dtype_, {params_.length, dim_});
+    params_.final_state = call.required<float>("final_state", {dim_, dim_});
   }
 };
 
-ffi::Error forward(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                   std::string_view operand_names, std::string_view result_names, float scale) {
-  return report_errors([&] {
-    Buffers buffers(operands, results, operand_names, result_names);
-    Call call(buffers, scale);
-    auto& [p, dtype, length, dim, chunks] = call;
-    p.out = buffers.required("out", dtype, {length, dim});
-    p.final_state = buffers.required<float>("final_state", ffi::F32, {dim, dim});
-    call.launch("kda_forward", stream);
-  });
-}
+class Backward : public Kda<Pass::kBackward> {
+ public:
+  explicit Backward(Call& call) : Kda(call) {
+    Params& p = params_;
+    const int64_t t = p.length, d = dim_;
+    p.d_out = call.required("d_out", dtype_, {t, d});
+    p.d_final_state = call.optional<float>("d_final_state", {d, d});
+    p.d_q = call.required("d_q", dtype_, {t, d});
+    p.d_k = call.required("d_k", dtype_, {t, d});
+    p.d_v = call.required("d_v", dtype_, {t, d});
+    p.d_g = call.required<float>("d_g", {t, d});
+    p.d_beta = call.required<float>("d_beta", {t});
+    p.d_initial_state = call.optional<float>("d_initial_state", {d, d});
+  }
+};
 
-ffi::Error backward(cudaStream_t stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                    std::string_view operand_names, std::string_view result_names, float scale) {
-  return report_errors([&] {
-    Buffers buffers(operands, results, operand_names, result_names);
-    Call call(buffers, scale);
-    auto& [p, dtype, length, dim, chunks] = call;
-    p.d_out = buffers.required("d_out", dtype, {length, dim});
-    p.d_final_state = buffers.optional<float>("d_final_state", ffi::F32, {dim, dim});
-    p.d_q = buffers.required("d_q", dtype, {length, dim});
-    p.d_k = buffers.required("d_k", dtype, {length, dim});
-    p.d_v = buffers.required("d_v", dtype, {length, dim});
-    p.d_g = buffers.required<float>("d_g", ffi::F32, {length, dim});
-    p.d_beta = buffers.required<float>("d_beta", ffi::F32, {length});
-    p.d_initial_state = buffers.optional<float>("d_initial_state", ffi::F32, {dim, dim});
-    p.errors = buffers.required<float>("errors", ffi::F32, {chunks, kChunk, dim});
-    p.solved_d_u = buffers.required<float>("d_writes", ffi::F32, {chunks, kChunk, dim});
-    p.states = buffers.required<uint32_t>("states", ffi::BF16, {chunks, dim * dim});
-    p.d_states = buffers.required<uint32_t>("d_states", ffi::BF16, {chunks, dim * dim});
-    call.launch("kda_backward", stream);
-  });
-}
-
-XLA_FFI_DEFINE_HANDLER(kForwardHandler, forward, bind_named_buffers().Attr<float>("scale"),
-                       {ffi::Traits::kCmdBufferCompatible});
-XLA_FFI_DEFINE_HANDLER(kBackwardHandler, backward, bind_named_buffers().Attr<float>("scale"),
-                       {ffi::Traits::kCmdBufferCompatible});
-
-const HandlerRegistration forward_registration("jfa_kda_forward", kForwardHandler);
-const HandlerRegistration backward_registration("jfa_kda_backward", kBackwardHandler);
+const HandlerRegistration<Forward> forward_registration("jfa_kda_forward");
+const HandlerRegistration<Backward> backward_registration("jfa_kda_backward");
 
 }  // namespace
 }  // namespace jfa::kda

@@ -1,6 +1,6 @@
 // What every kernel assumes about where its buffers lie. XLA can pass pointers into a larger array, which
-// need not satisfy it. jax_flashattn/_ffi/handler.py prevents that; this turns any case that it misses into
-// an error.
+// need not satisfy it. jax_flashattn/_core/custom_call.py prevents that; this turns any case that it misses
+// into an error.
 #pragma once
 
 #include <cstdint>

@@ -45,7 +45,7 @@ struct Params {
   void* preactivation = nullptr;  // [M, N], of the type of `out`.
 
   Floats<void> out;
-  int32_t* workspace = nullptr;  // Holds GroupStarts.
+  int32_t* group_starts = nullptr;  // In the workspace.
 };
 
 }  // namespace jfa::grouped

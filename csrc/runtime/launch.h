@@ -3,27 +3,34 @@
 
 #include <cuda_runtime.h>
 
-#define JFA_RETURN_IF_ERROR(call)                                                \
-  do {                                                                           \
-    if (const cudaError_t status = (call); status != cudaSuccess) return status; \
+#include "runtime/registry.h"
+
+#define JFA_RETURN_IF_ERROR(...)                                                        \
+  do {                                                                                  \
+    if (const cudaError_t status = (__VA_ARGS__); status != cudaSuccess) return status; \
   } while (false)
 
 namespace jfa {
 
-// What a block can have on every GPU that runs the sm80 kernels: sm86, sm89 and sm120 give no more.
+// What a CTA can have on every GPU that runs the sm80 kernels: sm86, sm89 and sm120 give no more.
 constexpr size_t kMaxSm80SharedBytes = 99 * 1024;
 
-inline cudaError_t count_multiprocessors(int& count) {
-  int device;
-  JFA_RETURN_IF_ERROR(cudaGetDevice(&device));
-  return cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device);
-}
+struct LauncherRegistration {
+  template <class Params>
+  LauncherRegistration(std::string_view name,
+                       cudaError_t (*launch)(const Params&, const Plan&, cudaStream_t)) {
+    launchers()[name] = Launcher<Params>([launch](const Params& params, const Plan& plan, Stream stream) {
+      const cudaError_t status = launch(params, plan, stream);
+      return status == cudaSuccess ? nullptr : cudaGetErrorString(status);
+    });
+  }
+};
 
 struct LaunchShape {
   int ctas;
   int threads;
   size_t shared_bytes = 0;
-  // Lets the kernel start while the one before it drains. It must then call
+  // Programmatic dependent launch: the kernel starts while the one before it drains. It must then call
   // cutlass::arch::wait_on_dependent_grids() or its equivalent before it touches what that one writes,
   // or anything at all if that one overlaps too.
   bool overlaps_previous = false;

@@ -1,37 +1,62 @@
-// What this build holds. Kernels and handlers add themselves while the library loads, so CMake alone decides
-// which exist. Afterwards both tables are read-only, and so safe to share between threads.
+// The tables of kernels, and which of their rows this build holds. Code that CMake generates from each
+// kernels.cmake fills them while the library loads. Afterwards they are read-only, and safe to share.
 #pragma once
 
 #include <any>
+#include <functional>
 #include <map>
-#include <string>
+#include <string_view>
+#include <vector>
+
+#include "runtime/plan.h"
+
+struct CUstream_st;
 
 namespace jfa {
 
-// Launch functions by name, such as "attention_forward/sm90/bfloat16/d128".
-inline std::map<std::string, std::any>& kernels() {
-  static std::map<std::string, std::any> table;
-  return table;
+using Stream = CUstream_st*;  // cudaStream_t, for code that builds without CUDA.
+
+template <class Row>
+struct Kernel : Row {
+  std::string_view name;  // <operation>/<family>/<dtype>/...
+};
+
+// Every row of a table, built or not.
+template <class Row>
+std::vector<Kernel<Row>>& table() {
+  static std::vector<Kernel<Row>> rows;
+  return rows;
 }
 
-// XLA FFI handlers by custom-call target.
-inline std::map<std::string, void*>& handlers() {
-  static std::map<std::string, void*> table;
-  return table;
+// Every row of every table as text, for Python: its name, and its columns as "key_dim=64 stages=3".
+inline std::vector<std::pair<std::string_view, std::string_view>>& row_descriptions() {
+  static std::vector<std::pair<std::string_view, std::string_view>> rows;
+  return rows;
 }
 
-struct KernelRegistration {
-  template <class Launch>
-  KernelRegistration(const char* name, Launch* launch) {
-    kernels()[name] = launch;
+struct RowRegistration {
+  template <class Row>
+  RowRegistration(std::string_view name, std::string_view columns, const Row& row) {
+    table<Row>().push_back({row, name});
+    row_descriptions().emplace_back(name, columns);
   }
 };
 
-struct HandlerRegistration {
-  template <class Handler>
-  HandlerRegistration(const char* target, Handler* handler) {
-    handlers()[target] = reinterpret_cast<void*>(handler);
-  }
-};
+// Returns null, or what went wrong.
+template <class Params>
+using Launcher = std::function<const char*(const Params&, const Plan&, Stream)>;
+
+// A `Launcher` for each row that was built.
+inline std::map<std::string_view, std::any>& launchers() {
+  static std::map<std::string_view, std::any> built;
+  return built;
+}
+
+template <class Params>
+void launch_plan(const Params& params, const Plan& plan, Stream stream) {
+  const auto& launcher = std::any_cast<const Launcher<Params>&>(launchers().at(plan.kernel));
+  if (const char* error = launcher(params, plan, stream))
+    throw std::runtime_error(plan.name() + ": " + error);
+}
 
 }  // namespace jfa

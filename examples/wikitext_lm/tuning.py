@@ -12,7 +12,7 @@ import jax_flashattn as jfa
 from . import mesh
 
 
-def tune(placement: mesh.Placement, function: Callable, *arguments: Any) -> "jfa.Tuning":
+def tune(placement: mesh.Placement, function: Callable, *arguments: Any) -> jfa.Tuning:
     """For `placement.lower(function, *arguments)`. Every process must call it, and gets the leader's."""
 
     # Only the trace sees the mesh. It finds each device's share, and the timing involves no other process.

@@ -1,8 +1,8 @@
-"""What the operators share: argument checks, tables of operands, primitives, gradient rules and fallbacks."""
+"""What the operators share: checks, tables of operands, primitives, gradient rules, planning and tuning."""
 
 from . import extension
-from .custom_call import Handler
-from .dispatch import Implementation, Obstacle, check_implementation, dtype_obstacle, missing_kernel
+from .custom_call import Handler, Launch
+from .dispatch import Implementation, Obstacle, check_implementation
 from .fallback import report_fallback
 from .operator import Operator, result_like, vary_together
 from .partitioning import warn_of_gather
@@ -15,15 +15,14 @@ __all__ = [
     "DType",
     "Handler",
     "Implementation",
+    "Launch",
     "Obstacle",
     "Operand",
     "Operator",
     "Table",
     "check_implementation",
-    "dtype_obstacle",
     "extension",
     "mesh_axes",
-    "missing_kernel",
     "report_fallback",
     "result_like",
     "vary_together",

@@ -2,8 +2,8 @@
 
 import itertools
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -19,8 +19,68 @@ Shape = tuple[int, ...]
 Layout = tuple[int, ...]  # axes from minor to major
 
 
+class Buffer(NamedTuple):
+    name: str
+    dtype: np.dtype
+    shape: Shape
+    layout: Layout
+
+    def __str__(self) -> str:
+        return f"{self.name}={self.dtype.name}[{','.join(map(str, self.shape))}]"
+
+
+class Call(NamedTuple):
+    """What a handler will be given, as `Call` in csrc/ffi/call.h has it. The workspace is added last."""
+
+    target: str
+    operands: tuple[Buffer, ...]
+    results: tuple[Buffer, ...]
+    attributes: tuple[tuple[str, bool | int | float | str], ...]
+    batch_shape: Shape  # A buffer's axis of size 1 may be broadcast along it.
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return self.operands + self.results
+
+    def __str__(self) -> str:
+        """A `Tuning` is keyed on this text, so a change to it is a change of that format."""
+        operands, results = (", ".join(sorted(map(str, x))) for x in (self.operands, self.results))
+        attributes = ", ".join(f"{name}={x}" for name, x in sorted(self.attributes))
+        return f"{self.target}({operands}; {attributes}) -> {results}"
+
+    def with_sizes(self, batch_shape: Shape, others: Mapping[Any, int]) -> "Call":
+        """The call with new batch axes, and with any size among `others` replaced in the remaining axes."""
+
+        def resize(buffer: Buffer) -> Buffer:
+            axes = zip(buffer.shape, self.batch_shape, batch_shape, strict=False)
+            batch = (new if own == whole else 1 for own, whole, new in axes)
+            rest = (others.get(size, size) for size in buffer.shape[len(batch_shape) :])
+            return buffer._replace(shape=(*batch, *rest))
+
+        operands, results = (tuple(map(resize, x)) for x in (self.operands, self.results))
+        return self._replace(operands=operands, results=results, batch_shape=batch_shape)
+
+    def bind(
+        self, arrays: Mapping[str, jax.Array], workspace: ShapedArray, plan: str
+    ) -> dict[str, jax.Array]:
+        """Makes the call. `plan` names the plan to run, or is empty for the rule's choice."""
+        row_major = tuple(range(workspace.ndim))[::-1]
+        results = (*self.results, Buffer("workspace", workspace.dtype, workspace.shape, row_major))
+        inputs = [arrays[buffer.name] for buffer in self.operands]
+        *values, _ = _custom_call_p.bind(
+            *(inputs if _trusts_slices() else map(_own_buffer, inputs)),
+            call=self._replace(results=results),
+            plan=plan,
+        )
+        return {buffer.name: _own_buffer(x) for buffer, x in zip(self.results, values, strict=True)}
+
+
+# What an `Operator` gives its `kernel`, to make calls with. See `Planner`.
+Launch = Callable[[Call, Mapping[str, jax.Array]], dict[str, jax.Array]]
+
+
 class Handler:
-    """An FFI target that takes its buffers by name, as `Buffers` in csrc/ffi/call.h does.
+    """A custom-call target that takes its buffers and attributes by name.
 
     Call it only from an `Operator`'s `kernel`: it has no rule for any transform.
 
@@ -37,34 +97,30 @@ class Handler:
 
     def __call__(
         self,
-        operands: Mapping[str, jax.Array | None],
-        results: Mapping[str, jax.Array | jax.ShapeDtypeStruct | None],
+        launch: Launch,
+        operands: Mapping[str, jax.Array],
+        results: Mapping[str, jax.Array | jax.ShapeDtypeStruct],
         *,
-        batch_rank: int,
-        **attributes: Any,
+        batch_shape: Shape,
+        **attributes: bool | int | float | str,
     ) -> dict[str, jax.Array]:
-        """Calls the handler. Entries that are None are left out.
+        """Calls the handler.
 
         Args:
+            launch: As given to the `kernel`.
             operands: Arrays by name.
-            results: Anything with a shape and a dtype, by name. A workspace is one more result.
-            batch_rank: How many leading axes of every buffer index independent problems.
-            **attributes: A float arrives as float32 and an int as int32; others as they are.
+            results: Anything with a shape and a dtype, by name.
+            batch_shape: The leading axes of every buffer, which index independent problems.
+            **attributes: A float arrives as float32, and an int as int32.
         """
-        inputs = {name: x for name, x in operands.items() if x is not None}
-        outputs = {name: ShapedArray(x.shape, x.dtype) for name, x in results.items() if x is not None}
-        attributes = {name: _ATTRIBUTE_TYPES.get(type(x), lambda x: x)(x) for name, x in attributes.items()}
-        attributes |= {"operands": ",".join(inputs), "results": ",".join(outputs)}
-        values = _custom_call_p.bind(
-            *(inputs.values() if _trusts_slices() else map(_own_buffer, inputs.values())),
-            target=self.target,
-            result_types=tuple(outputs.values()),
-            operand_layouts=tuple(self._layout(name, x.ndim) for name, x in inputs.items()),
-            result_layouts=tuple(self._layout(name, x.ndim) for name, x in outputs.items()),
-            batch_rank=batch_rank,
-            attributes=tuple(attributes.items()),
-        )
-        return dict(zip(outputs, map(_own_buffer, values), strict=True))
+
+        def buffers(arrays: Mapping[str, Any]) -> tuple[Buffer, ...]:
+            return tuple(
+                Buffer(name, x.dtype, x.shape, self._layout(name, x.ndim)) for name, x in arrays.items()
+            )
+
+        call = Call(self.target, buffers(operands), buffers(results), tuple(attributes.items()), batch_shape)
+        return launch(call, operands)
 
     def _layout(self, name: str, rank: int) -> Layout:
         logical, physical = self._memory_order.get(name, "->").split("->")
@@ -119,18 +175,9 @@ def _sharding_rule(
     )
 
 
-def _lower(
-    ctx: Any,
-    *operands: ir.Value,
-    target: str,
-    result_types: tuple[ShapedArray, ...],
-    operand_layouts: tuple[Layout, ...],
-    result_layouts: tuple[Layout, ...],
-    batch_rank: int,
-    attributes: tuple[tuple[str, Any], ...],
-) -> Any:
-    shapes = [aval.shape for aval in (*ctx.avals_in, *result_types)]
-    batch_rank = _partitionable_rank(shapes, batch_rank)
+def _lower(ctx: Any, *operands: ir.Value, call: Call, plan: str) -> Any:
+    shapes = [buffer.shape for buffer in call.buffers]
+    batch_rank = _partitionable_rank(shapes, len(call.batch_shape))
     # Both names are XLA's convention for batch-partitionable calls, which jax.lax.linalg follows too.
     extra = {"mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(batch_rank)})}
     if not any(jax.export.is_symbolic_dim(size) for shape in shapes for size in shape):
@@ -138,12 +185,24 @@ def _lower(
             shapes[: len(operands)], shapes[len(operands) :], batch_rank
         )
     rule = jax.ffi.ffi_lowering(
-        target, operand_layouts=operand_layouts, result_layouts=result_layouts, extra_attributes=extra
+        call.target,
+        operand_layouts=[buffer.layout for buffer in call.operands],
+        result_layouts=[buffer.layout for buffer in call.results],
+        extra_attributes=extra,
     )
-    return rule(ctx, *operands, **dict(attributes))
+    return rule(
+        ctx,
+        *operands,
+        **{name: _ATTRIBUTE_TYPES.get(type(x), lambda x: x)(x) for name, x in call.attributes},
+        # csrc/ffi/xla_entry.cc reads these.
+        target=call.target,
+        operands=",".join(buffer.name for buffer in call.operands),
+        results=",".join(buffer.name for buffer in call.results),
+        plan=plan,
+    )
 
 
 _custom_call_p = Primitive("jfa_custom_call")
 _custom_call_p.multiple_results = True
-_custom_call_p.def_abstract_eval(lambda *_, result_types, **__: result_types)
+_custom_call_p.def_abstract_eval(lambda *_, call, plan: [ShapedArray(x.shape, x.dtype) for x in call.results])
 mlir.register_lowering(_custom_call_p, _lower)

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax.typing import DTypeLike
 
 from . import extension
 
@@ -43,28 +41,27 @@ def cuda_devices() -> list[jax.Device]:
         return []
 
 
-def _capability(device: jax.Device) -> int:
-    """As 86 for 8.6."""
-    return int(device.compute_capability.replace(".", ""))
+class Gpu(NamedTuple):
+    """What a planner knows of a GPU, and the name that a `Tuning` knows it by."""
+
+    kind: str
+    capability: int  # as 86 for 8.6
+    multiprocessors: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind} with {self.multiprocessors} SMs"
+
+    def __str__(self) -> str:
+        return f"the {self.kind} has compute capability {self.capability / 10}"
 
 
-def families(device: jax.Device | None) -> tuple[str, ...]:
-    """The kernel families that run on a GPU, best first, as `best_kernel` in csrc/ffi/call.h has them.
-
-    None stands for the GPU of another machine, which is taken to fit the build.
-    """
-    if device is None or _capability(device) == 90:
-        return ("sm90", "sm80")
-    return ("sm80",) if _capability(device) >= 80 else ()
-
-
-def best_family(operation: str, variant: str, device: jax.Device | None) -> str | None:
-    built = (family for family in families(device) if f"{operation}/{family}/{variant}" in extension.kernels)
-    return next(built, None)
-
-
-def _describe(device: jax.Device) -> str:
-    return f"the {device.device_kind} has compute capability {device.compute_capability}"
+def gpus() -> list[Gpu]:
+    """Each kind of GPU in this machine."""
+    found = (
+        Gpu(x.device_kind, int(x.compute_capability.replace(".", "")), x.core_count) for x in cuda_devices()
+    )
+    return list(dict.fromkeys(found))
 
 
 def cuda_release(version: int) -> str:
@@ -72,13 +69,14 @@ def cuda_release(version: int) -> str:
     return f"{version // 1000}.{version % 1000 // 10}"
 
 
-def _has_machine_code(device: jax.Device) -> bool:
+def _has_machine_code(gpu: Gpu) -> bool:
     """Machine code also runs on later GPUs of the same major version."""
-    capability = _capability(device)
-    return any(arch // 10 == capability // 10 and arch <= capability for arch in extension.cuda.machine_code)
+    return any(
+        arch // 10 == gpu.capability // 10 and arch <= gpu.capability for arch in extension.cuda.machine_code
+    )
 
 
-def _driver_obstacle(device: jax.Device) -> Obstacle | None:
+def _driver_obstacle(gpu: Gpu) -> Obstacle | None:
     """A driver runs machine code from any CUDA of its major version, but no PTX from a later CUDA."""
     if extension.cuda is None or not (driver := extension.cuda.driver_version()):
         return None
@@ -94,9 +92,9 @@ def _driver_obstacle(device: jax.Device) -> Obstacle | None:
             f"Update the driver to one for CUDA {built // 1000}, "
             f"or put CUDA {driver // 1000}'s nvcc on the PATH and {rebuild}",
         )
-    if driver < built and not _has_machine_code(device):
+    if driver < built and not _has_machine_code(gpu):
         return Obstacle(
-            f"{_describe(device)}, for which this build has only PTX; {mismatch}",
+            f"{gpu}, for which this build has only PTX; {mismatch}",
             f"Update the driver, or {rebuild}",
         )
     return None
@@ -104,51 +102,31 @@ def _driver_obstacle(device: jax.Device) -> Obstacle | None:
 
 def device_obstacle() -> Obstacle | None:
     """Why this machine's GPUs or their driver can run none of the kernels."""
-    for device in cuda_devices():
-        if not families(device):
-            return Obstacle(_describe(device), "The kernels need 8.0 (Ampere) or later")
-        if obstacle := _driver_obstacle(device):
+    for gpu in gpus():
+        if extension.module and not extension.module.has_kernels_for(gpu.capability):
+            return Obstacle(str(gpu), "The kernels need 8.0 (Ampere) or later")
+        if obstacle := _driver_obstacle(gpu):
             return obstacle
     return None
 
 
-def dtype_obstacle(dtype: DTypeLike) -> Obstacle | None:
-    if jnp.dtype(dtype) in (jnp.bfloat16, jnp.float16):
-        return None
-    return Obstacle(
-        f"the inputs are {jnp.dtype(dtype).name}",
-        "Pass bfloat16 or float16; in a Flax module, set dtype=jnp.bfloat16",
-    )
-
-
 def _rebuild_command() -> str:
-    capabilities = sorted({_capability(device) for device in cuda_devices()}) or [80, 90]
+    capabilities = sorted({gpu.capability for gpu in gpus()}) or [80, 90]
     archs = ",".join("90a" if capability == 90 else str(capability) for capability in capabilities)
     return f"`JAX_FLASHATTN_CUDA_ARCHS={archs} pip install --force-reinstall --no-deps --no-cache-dir .`"
 
 
-def missing_kernel(operation: str, variant: str) -> Obstacle | None:
-    """Why some GPU here has no kernel named `<operation>/<family>/<variant>`, in any family that it runs.
-
-    This is an operator's last check, so it also warns of a kernel that is there but is not the one to use.
-    """
-    for device in cuda_devices() or [None]:
-        if best_family(operation, variant, device):
-            if device is not None and _capability(device) // 10 == 10 and operation.startswith("attention"):
-                suggest_cudnn_once(_describe(device))
-            continue
-        if extension.module is None:
-            return Obstacle(extension.NOT_BUILT, extension.HOW_TO_BUILD)
-        rebuild = f"In the source folder, run {_rebuild_command()}"
-        if not extension.kernels:
-            return Obstacle("the package was built without kernels", rebuild)
-        if device is not None and best_family(operation, variant, None):
-            return Obstacle(f"{_describe(device)}, and the kernels were built for Hopper only", rebuild)
-        return Obstacle(
-            f"the kernel {operation} ({variant}) is not in this build",
-            f"{rebuild}, without JAX_FLASHATTN_OPERATORS, JAX_FLASHATTN_DTYPES and JAX_FLASHATTN_HEAD_DIMS",
-        )
-    return None
+def missing_kernel(kernel: str, gpu: Gpu, is_built_for_hopper: bool) -> Obstacle:
+    """Why this build has no plan for a call on `gpu`, where the rule would choose `kernel`."""
+    rebuild = f"In the source folder, run {_rebuild_command()}"
+    if not extension.kernels:
+        return Obstacle("the package was built without kernels", rebuild)
+    if is_built_for_hopper:
+        return Obstacle(f"{gpu}, and the kernels were built for Hopper only", rebuild)
+    return Obstacle(
+        f"the kernel {kernel} is not in this build",
+        f"{rebuild}, without JAX_FLASHATTN_OPERATORS, JAX_FLASHATTN_DTYPES and JAX_FLASHATTN_HEAD_DIMS",
+    )
 
 
 def refusal(function: str, obstacle: Obstacle) -> ValueError:
@@ -168,7 +146,7 @@ def warn_once(function: str, obstacle: Obstacle) -> None:
 
 
 @functools.cache
-def suggest_cudnn_once(gpu: str) -> None:
+def suggest_cudnn_once(gpu: Gpu) -> None:
     warnings.warn(
         f"jax_flashattn.dot_product_attention runs kernels written for Ampere: {gpu}, where cuDNN is likely "
         "faster. Pass implementation='cudnn' if it has the options that you use.",

@@ -4,7 +4,7 @@ import importlib
 import pathlib
 import warnings
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -28,10 +28,42 @@ def _load_extension() -> Any:
 
 
 module = _load_extension()
+targets: Collection[str] = module.targets if module else ()
+# Every row of every table of kernels, by name, and then the names of those that this build holds.
+rows = {
+    name: dict(cell.split("=") for cell in text.split()) for name, text in (module.rows if module else ())
+}
 kernels: Collection[str] = module.kernels if module else ()
 # What the kernels need of a driver (see csrc/module.cc), or None without kernels.
 cuda: Any = getattr(module, "cuda", None)
 
-if module:
-    for _target, _capsule in module.handlers.items():
-        jax.ffi.register_ffi_target(_target, _capsule, platform="CUDA")
+if cuda:
+    for _target in targets:
+        jax.ffi.register_ffi_target(_target, cuda.xla_entry, platform="CUDA")
+
+
+class Plan(NamedTuple):
+    """One way to run a call, as csrc/runtime/plan.h has it."""
+
+    name: str  # the kernel's, and then its settings
+    kernel: str
+    workspace_bytes: int
+
+    @property
+    def family(self) -> str:
+        return self.kernel.split("/")[1]
+
+
+def plan(*call_and_gpu: Any) -> list[Plan]:
+    """The plans for a call, built or not, the rule's choice first. Raises `module.Unsupported`."""
+    return [Plan(*fields) for fields in module.plan(*call_and_gpu)]
+
+
+def head_dims(operation: str) -> list[int]:
+    """Those of a table's rows, in order."""
+    return sorted({int(row["key_dim"]) for name, row in rows.items() if name.startswith(f"{operation}/")})
+
+
+def export_checks() -> list[jax.export.DisabledSafetyCheck]:
+    """What `jax.export.export` needs as `disabled_checks` to accept all of this package's custom calls."""
+    return [jax.export.DisabledSafetyCheck.custom_call(target) for target in targets]

@@ -1,4 +1,4 @@
-"""The fallback of a call that leaves its primitives out, because its types already rule out the kernels."""
+"""The fallback of a call that leaves its primitives out, because its path is known when it is traced."""
 
 import functools
 from typing import Any
@@ -12,14 +12,14 @@ from .table import DType, Operand, Table
 
 
 def report_fallback(
-    function: str, obstacle: Obstacle, implementation: Implementation, flags: jax.Array
+    function: str, obstacle: Obstacle | None, implementation: Implementation, flags: jax.Array
 ) -> jax.Array:
     """Raises or warns as an `Operator` with this obstacle would, and returns `flags`, any boolean array.
 
-    The platform is known only at lowering, so the warning comes from an identity primitive. Use the result,
-    or JAX removes that primitive as dead code.
+    The platform is known only at lowering, so the warning comes from an identity primitive, which
+    `explain` finds too. Use the result, or JAX removes that primitive as dead code.
     """
-    if implementation == "cutlass":
+    if obstacle and implementation == "cutlass":
         raise dispatch.refusal(function, obstacle)
     return _identity(function)({"flags": flags}, implementation=implementation, obstacle=obstacle)["flags"]
 
@@ -30,7 +30,7 @@ def _identity(function: str) -> Operator:
         return operands
 
     return Operator(
-        "jfa_fallback_warning",
+        f"jfa_portable_{function}",
         function=function,
         table=Table({}, [Operand("flags", "", DType.BOOL)]),
         result_types=same,

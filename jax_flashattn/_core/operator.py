@@ -1,8 +1,9 @@
 """A JAX primitive with two lowerings, the kernels and the portable path, and operands by name."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +13,23 @@ from jax.interpreters import batching, mlir
 from jax.sharding import AbstractMesh
 from jax.typing import DTypeLike
 
-from . import dispatch, partitioning
+from . import dispatch, partitioning, planner, program
 from .dispatch import Implementation, Obstacle
-from .table import Table
+from .planner import Choice, Planner, Site
+from .table import Arrays, Table
+from .tuning import Tuning
+from .tuning import current as current_tuning
 
 Tree = TypeVar("Tree")
 Function = Callable[..., Mapping[str, jax.Array]]
+
+
+class Decision(NamedTuple):
+    """How a call runs: on the kernels if it has `choices`, and otherwise on the portable path."""
+
+    choices: Sequence[Choice] = ()
+    obstacle: Obstacle | None = None
+    is_empty: bool = False
 
 
 class Operator:
@@ -28,8 +40,8 @@ class Operator:
     given every param of the call, and ignores those that it does not know.
     `portable` and `kernel` are traced at lowering, on arrays typed with no sharding and no varying axes.
 
-    `self.primitive` takes the operands in order, with the parameters `names` (theirs), `implementation` and
-    `params`. Its results are in the order of `result_types`.
+    `self.primitive` takes the operands in order, with the parameters `names` (theirs), `implementation`,
+    `tuning` and `params`. Its results are in the order of `result_types`.
 
     Args:
         name: The primitive's name.
@@ -37,13 +49,18 @@ class Operator:
         table: Has a row for each operand, which gives its axes and says whether it broadcasts.
         result_types: The abstract results by name. Derive them from an operand's with `result_like`.
         portable: The results by name, in plain JAX.
-        kernel: The same through a `Handler`, with any padding or workspace that only the kernels need.
-            Without it, `portable` runs everywhere.
-        obstacle: Why `kernel` cannot serve these abstract operands on a GPU, or None.
+        kernel: The same through a `Handler`, with any padding that only the kernels need. It is also given
+            `launch`. Without it, `portable` runs everywhere.
+        obstacle: Why `kernel` cannot serve these abstract operands, for a reason that no planner can see.
         is_empty: Whether the results are constants, so that `portable` gives them and nothing is launched.
         has_weights: Whether users also shard axes other than its batch axes, which an Auto mesh would gather.
         portable_on_cuda: `portable` as tuned for a GPU, if that differs.
+        samples: For `autotune`, which draws random floats and zero integers: the operands to replace in each
+            of its samples.
+        comparable: For `autotune`: turns the results into what all kernels must agree on.
     """
+
+    by_primitive: ClassVar[dict[Primitive, "Operator"]] = {}
 
     def __init__(
         self,
@@ -54,13 +71,18 @@ class Operator:
         result_types: Callable[..., Mapping[str, ShapedArray]],
         portable: Function,
         kernel: Function | None = None,
-        obstacle: Callable[..., Obstacle | None] = lambda *_, **__: None,
+        obstacle: Callable[..., Obstacle | None] | None = None,
         is_empty: Callable[..., bool] = lambda *_, **__: False,
         has_weights: bool = False,
         portable_on_cuda: Function | None = None,
+        samples: Callable[..., Sequence[Arrays]] = lambda *_, **__: [{}],
+        comparable: Callable[[Arrays], Arrays] = dict,
     ) -> None:
         self.function = function
         self.table = table
+        self.samples = samples
+        self.comparable = comparable
+        self.has_a_choice = bool(kernel or obstacle)
         self._result_types = result_types
         self._portable = portable
         self._portable_on_cuda = portable_on_cuda or portable
@@ -71,6 +93,7 @@ class Operator:
         self._jitted = functools.cache(lambda **params: jax.jit(functools.partial(self._bind, **params)))
 
         self.primitive = Primitive(name)
+        self.by_primitive[self.primitive] = self
         self.primitive.multiple_results = True
         self.primitive.def_impl(self._run_eagerly)
         self.primitive.def_abstract_eval(self._abstract_eval)
@@ -83,7 +106,11 @@ class Operator:
     ) -> dict[str, jax.Array]:
         """Binds the primitive. Operands that are None are left out; `params` must be hashable."""
         present = {name: x for name, x in operands.items() if x is not None}
-        values = self._bind(*present.values(), names=tuple(present), implementation=implementation, **params)
+        # A gradient rule passes on the tuning of the call that it differentiates.
+        tuning = params.pop("tuning", None) or current_tuning.value
+        values = self._bind(
+            *present.values(), names=tuple(present), implementation=implementation, tuning=tuning, **params
+        )
         results = self._result_types({name: jax.typeof(x) for name, x in present.items()}, **params)
         return dict(zip(results, values, strict=True))
 
@@ -107,9 +134,7 @@ class Operator:
                     raise FloatingPointError(f"invalid value ({kind}) encountered in {self.function}")
         return results
 
-    def _abstract_eval(
-        self, *avals: ShapedArray, names: tuple[str, ...], implementation: Implementation, **params: Any
-    ) -> list[ShapedArray]:
+    def _abstract_eval(self, *avals: ShapedArray, names: tuple[str, ...], **params: Any) -> list[ShapedArray]:
         operands = dict(zip(names, avals, strict=True))
         for name, aval in operands.items():
             for axis, mesh_axis in zip(self.table[name].axes[::-1], aval.sharding.spec[::-1], strict=False):
@@ -119,7 +144,7 @@ class Operator:
                         f"{mesh_axis!r}; expected it whole on each device. Reshard it, or split the work "
                         "under jax.shard_map."
                     )
-        return list(self._result_types(operands, **params).values())
+        return list(self.result_types(operands, **params).values())
 
     def _batch(
         self, axis: Any, operands: Sequence[jax.Array], dims: Sequence[int | None], **params: Any
@@ -137,30 +162,43 @@ class Operator:
         results = self._bind(*operands, **params)
         return results, [0] * len(results)
 
-    def _choose(
+    def site(self, operands: Mapping[str, ShapedArray], auto_devices: int, is_exported: bool = False) -> Site:
+        lead, batch_rank = self._lead(operands)
+        sizes = lead.sharding.mesh.shape
+        shards = (
+            math.prod(sizes[axis] for axis in program.mesh_axes(x)) for x in lead.sharding.spec[:batch_rank]
+        )
+        return Site(tuple(shards), auto_devices, is_exported)
+
+    def decide(
         self,
-        on_cuda: bool,
-        implementation: Implementation,
         operands: Mapping[str, ShapedArray],
-        **params: Any,
-    ) -> Function:
-        portable = self._portable_on_cuda if on_cuda else self._portable
-        if implementation == "xla" or (implementation is None and not on_cuda):
-            return portable
-        if on_cuda:
-            obstacle = (
-                dispatch.device_obstacle()
-                or self.table.obstacle(operands)
-                or self._obstacle(operands, **params)
-            )
-        else:
-            obstacle = dispatch.NOT_CUDA
-        if obstacle is None:
-            return portable if self._kernel is None or self._is_empty(operands, **params) else self._kernel
-        if implementation == "cutlass":
-            raise dispatch.refusal(self.function, obstacle)
-        dispatch.warn_once(self.function, obstacle)
-        return portable
+        params: Mapping[str, Any],
+        implementation: Implementation,
+        site: Site | None,
+        tuning: Tuning | None = None,
+    ) -> Decision:
+        """Lowering and `explain` both go by this. `site` is None for a device that is not an NVIDIA GPU."""
+        if implementation == "xla":
+            return Decision()
+        if site is None:
+            return Decision(obstacle=dispatch.NOT_CUDA)
+        obstacle = dispatch.device_obstacle() or self.table.obstacle(operands)
+        if self._obstacle:
+            obstacle = obstacle or self._obstacle(operands, **params)
+        if obstacle or self._kernel is None:
+            return Decision(obstacle=obstacle)
+        if self._is_empty(operands, **params):
+            return Decision(is_empty=True)
+        try:
+            return Decision(planner.dry_run(self._kernel, operands, Planner(site, tuning), **params))
+        except planner.BlockedError as error:
+            return Decision(obstacle=error.obstacle)
+
+    def _lead(self, operands: Mapping[str, ShapedArray]) -> tuple[ShapedArray, int]:
+        """An operand that has every batch axis at its full size, and how many those are."""
+        name, lead = next((name, aval) for name, aval in operands.items() if not self.table[name].broadcasts)
+        return lead, lead.ndim - len(self.table[name].axes)
 
     def _lower(
         self,
@@ -169,10 +207,32 @@ class Operator:
         *values: Any,
         names: tuple[str, ...],
         implementation: Implementation,
+        tuning: Tuning | None,
         **params: Any,
     ) -> Any:
         operands = dict(zip(names, ctx.avals_in, strict=True))
-        function = self._choose(on_cuda, implementation, operands, **params)
+        site = self.site(operands, program.auto_devices(ctx), program.is_exported(ctx))
+        decision = self.decide(operands, params, implementation, site if on_cuda else None)
+        if decision.obstacle and implementation == "cutlass":
+            raise dispatch.refusal(self.function, decision.obstacle)
+        if decision.obstacle and on_cuda:
+            dispatch.warn_once(self.function, decision.obstacle)
+
+        lead, batch_rank = self._lead(operands)
+        split = partitioning.explicit_split(ctx, lead, batch_rank)
+        # XLA can split the portable path by itself. Off a GPU, the default is still split as the kernels are,
+        # so that a program tried on a CPU gives the warnings that it would give on a GPU.
+        as_kernel = bool(decision.choices) if on_cuda else implementation is None
+        if as_kernel and self._kernel is not None:
+            batch = lead.shape[:batch_rank]
+            if auto_split := partitioning.auto_split(ctx, self.function, batch, self._has_weights):
+                split, site = auto_split, site._replace(auto_devices=1)
+        if split:  # The function is then traced on one device's shards.
+            site = site._replace(shards=())
+
+        function = self._portable_on_cuda if on_cuda else self._portable
+        if decision.choices and self._kernel is not None:
+            function = functools.partial(self._kernel, launch=Planner(site, tuning))
         result_names = list(self._result_types(operands, **params))
 
         def flat_function(*arrays: jax.Array) -> list[jax.Array]:
@@ -180,15 +240,6 @@ class Operator:
                 results = function(dict(zip(names, arrays, strict=True)), **params)
             return [results[name] for name in result_names]
 
-        name, lead = next((name, aval) for name, aval in operands.items() if not self.table[name].broadcasts)
-        batch_rank = lead.ndim - len(self.table[name].axes)
-        split = partitioning.explicit_split(ctx, lead, batch_rank)
-        # XLA can split the portable path by itself. Off a GPU, the default is still split as the kernels are,
-        # so that a program tried on a CPU gives the warnings that it would give on a GPU.
-        as_kernel = function is self._kernel if on_cuda else implementation is None
-        if as_kernel and self._kernel is not None:
-            batch = lead.shape[:batch_rank]
-            split = partitioning.auto_split(ctx, self.function, batch, self._has_weights) or split
         if split:
             return mlir.lower_fun(split.on_each_device(flat_function, ctx.avals_out))(ctx, *values)
 

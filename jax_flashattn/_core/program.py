@@ -5,9 +5,11 @@ that defeat the compilation cache. So the shardings of the program's arguments a
 """
 
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
+from jax.core import ShapedArray
 from jax.extend.mlir.dialects import sdy
 from jax.sharding import AbstractMesh, AxisType
 
@@ -30,12 +32,24 @@ def auto_devices(ctx: Any) -> int:
     mesh = operand_mesh(ctx)
     if mesh.empty:  # as when only jit's in_shardings name the mesh
         return getattr(ctx.module_context.axis_context, "num_devices", 1)
+    return count_auto_devices(mesh)
+
+
+def count_auto_devices(mesh: AbstractMesh) -> int:
     return math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
 
 
 def operand_mesh(ctx: Any) -> AbstractMesh:
-    meshes = (aval.sharding.mesh for aval in ctx.avals_in)
+    return mesh_of(ctx.avals_in)
+
+
+def mesh_of(avals: Iterable[ShapedArray]) -> AbstractMesh:
+    meshes = (aval.sharding.mesh for aval in avals)
     return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
+
+
+def is_exported(ctx: Any) -> bool:
+    return ctx.module_context.lowering_parameters.for_export
 
 
 def arguments(ctx: Any) -> list[Argument]:

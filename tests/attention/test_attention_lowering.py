@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from attention_cases import Case, differentiate, expect, jit, make_inputs, split_static
 from element_bounds import assert_within_bounds
+from fake_gpus import H100
 
 import jax_flashattn as jfa
 from jax_flashattn import __main__ as report
@@ -50,7 +51,7 @@ def test_causal_call_has_no_side_operand(lower_case):
     assert set(forward["operands"].split(",")) == {"query", "key", "value"}
     kept = {"query", "key", "value", "out", "row_max", "row_sum"}
     assert set(backward["operands"].split(",")) == {*kept, "d_out"}
-    assert backward["results"] == "d_query,d_key,d_value,scratch"
+    assert backward["results"] == "d_query,d_key,d_value,workspace"
     assert (forward["query"], forward["key"], forward["row_sum"]) == (
         "2x2x3x10x64xbf16",
         "2x2x20x64xbf16",
@@ -142,8 +143,8 @@ def test_what_the_kernels_cannot_serve_warns_or_raises(lower_for_cuda, shape, dt
 def test_head_dimension_picks_the_kernel(lower_for_cuda):
     x = jax.ShapeDtypeStruct((2, 8, 1, 72), jnp.float16)
     attend = functools.partial(jfa.dot_product_attention, implementation="cutlass")
-    with pytest.raises(ValueError, match=r"attention_forward \(float16/d128\) is not in this build"):
-        lower_for_cuda(attend, x, x, x, kernels=["attention_forward/sm90/float16/d64"])
+    with pytest.raises(ValueError, match=r"attention_forward/sm90/float16/d128/\S+ is not in this build"):
+        lower_for_cuda(attend, x, x, x, kernels=[name for name in extension.rows if "/d64/" in name])
 
 
 def test_forward_mode_on_the_kernels_names_the_way_out(lower_for_cuda):
@@ -220,17 +221,14 @@ jax.jit(jax.grad(loss, (0, 1)))(x, np.ones((2, 64, 64), np.float16))
 
 
 def test_report_names_the_build_the_device_and_each_path(monkeypatch, capsys):
-    class H100:
-        device_kind, compute_capability = "NVIDIA H100", "9.0"
-
-    devices = [H100(), H100()]
-    monkeypatch.setattr(jax, "local_devices", lambda **_: devices)
+    monkeypatch.setattr(jax, "local_devices", lambda **_: [H100, H100])
+    monkeypatch.setattr(extension, "cuda", None)
     monkeypatch.setattr(
-        extension, "kernels", [f"attention_{x}/sm90/float16/d64" for x in ("forward", "backward")]
+        extension, "kernels", [name for name in extension.rows if "/sm90/float16/d64/" in name]
     )
     report.main()
     text = capsys.readouterr().out
-    assert "attention_forward/sm90/float16: d64" in text
+    assert re.search(r"attention_forward/sm90/float16: \d+ of \d+ rows", text)
     assert "2 x NVIDIA H100, compute capability 9.0" in text
     assert "float16, head dimension up to 64: cutlass (sm90)" in text
     assert "chunk_kda, float16, head dimension up to 64: xla (portable), because the kernel kda" in text

@@ -39,7 +39,7 @@ def test_whole_epilogue_is_one_call_and_nothing_else(lower_for_cuda):
     assert set(re.findall(r"stablehlo\.(\w+)", text)) - {"optimization_barrier"} == {"custom_call"}
     assert kernel_calls(text) == ["product"]
     assert 'activation = "swiglu"' in text
-    assert 'results = "out,plan"' in text
+    assert 'results = "out,workspace"' in text
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def test_frozen_operands_cost_no_call(lower_for_cuda, trained, expected):
 
     text = lower_for_cuda(gradient, operands() | {"bias": spec(4, 48), "c": spec(96, 48)})
     assert kernel_calls(text) == expected
-    assert text.count('results = "out,preactivation,plan"') == 1
+    assert text.count('results = "out,preactivation,workspace"') == 1
 
 
 def test_vmap_does_not_copy_shared_weights_or_their_gradient(lower_for_cuda):

@@ -61,7 +61,7 @@ def test_no_tokens_launch_nothing(lower_for_cuda):
     ("dims", "built", "reason"),
     [
         ((64, 136), None, "the head dimension is 136"),
-        ((72, 64), ["kda_forward/sm80/bfloat16/d64"], r"kda_forward \(bfloat16/d128\) is not in this build"),
+        ((72, 64), ["kda_forward/sm80/bfloat16/d64"], "kda_forward/sm80/bfloat16/d128 is not in this build"),
     ],
     ids=["too wide", "not built"],
 )

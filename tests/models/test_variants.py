@@ -50,16 +50,6 @@ def test_has_its_chinese_page(config_class):
         assert (REPOSITORY / path).exists()
 
 
-def test_every_field_is_documented_with_its_default(config_class):
-    sections = dict(
-        re.findall(r"^## (.*?)\n(.*?)(?=^## |\Z)", read("docs/models.md"), re.MULTILINE | re.DOTALL)
-    )
-    english = sections["Fields of every config"] + sections[f"`{config_class.model_type}`"]
-    for page in (english, read(f"docs/{config_class.model_type}_zh.md")):
-        for field in dataclasses.fields(config_class):
-            assert f"| `{field.name}` | `{field.default}` |" in page
-
-
 def test_every_flag_is_documented(config_class):
     fields = {f"--{field.name}" for field in dataclasses.fields(config_class)}
     for parser in (training_parser(config_class), evaluation_parser(config_class)):

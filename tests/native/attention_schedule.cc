@@ -6,7 +6,9 @@
 #include <random>
 #include <vector>
 
-#include "attention/schedule/schedule.h"
+#include "attention/schedule/decode.h"
+#include "attention/schedule/forward.h"
+#include "attention/workspace.h"
 
 using namespace jfa::attention;
 
@@ -42,8 +44,8 @@ bool share_segment(const Problem& p, int batch, int query, int key) {
 
 int exact_ranges, loose_ranges;
 
-// What reach.cuh finds on the device, from the definition of `SegmentRange`. `match` takes a batch, row and
-// column.
+// What segment_ranges.cuh finds on the device, from the definition of `SegmentRange`. `match` takes a batch,
+// row and column.
 template <class Schedule, class Match>
 std::vector<SegmentRange> find_segment_ranges(const Problem& p, const Schedule& schedule, Match match) {
   std::vector<SegmentRange> segment_ranges;
@@ -119,11 +121,11 @@ void for_each_kept(const Tile& tile, int row, Range unmasked, int block_columns,
 }
 
 long check_forward(const Problem& p, int multiprocessors) {
-  const int consumers = between(2, 3), block = one_of({48, 80, 128});
+  const int consumers = between(1, 3), block = one_of({48, 80, 128});
   const ForwardSchedule schedule(p, 64 * consumers, block, multiprocessors);
-  CHECK(schedule.positions <= max_tiles(p.queries));
   const auto segment_ranges = find_segment_ranges(
       p, schedule, [&](int batch, int query, int key) { return share_segment(p, batch, query, key); });
+  CHECK(int64_t(segment_ranges.size()) <= count_segment_ranges(p, p.queries));
   Tally tally(p);
   int written = 0;
   for (int index = 0; index < schedule.order.count(); ++index) {
@@ -147,15 +149,14 @@ long check_forward(const Problem& p, int multiprocessors) {
   return tally.check();
 }
 
-long check_decode(const Problem& p, int multiprocessors) {
+long check_decode(const Problem& p) {
   const int block = one_of({48, 96, 128});
-  const DecodeSchedule schedule(p, kDecodeRows, block, multiprocessors);
-  CHECK(schedule.splits() <= max_key_splits(p.keys));
+  const DecodeSchedule schedule(p, block, one_of({1, 2, 5, 128}));
   Tally tally(p);
   for (int index = 0; index < schedule.order.count(); ++index) {
     const Tile tile = schedule.tile(p, nullptr, index);
     CHECK(tile.blocks >= 1 && tile.columns_end <= key_length(p, tile.batch));
-    for (int row = 0; row < kDecodeRows; ++row) {
+    for (int row = 0; row < 64; ++row) {
       for_each_kept(
           tile, row / p.heads_per_kv, {0, 0}, block,
           [&](int key) { return share_segment(p, tile.batch, row / p.heads_per_kv, key); },
@@ -165,9 +166,9 @@ long check_decode(const Problem& p, int multiprocessors) {
   return tally.check();
 }
 
-// A tile waits until its head is cleared, so the tiles that clear it must all be handed out earlier.
+// A tile waits until its head is zeroed, so the tiles that zero it must all be handed out earlier.
 void check_upkeep(const TileOrder& order, int multiprocessors) {
-  const DqUpkeep upkeep = DqUpkeep::within_pass(order, multiprocessors);
+  const DqUpkeep upkeep = DqUpkeep::within_kernel(order, multiprocessors);
   CHECK(upkeep.zeroed_heads.end <= order.heads && upkeep.converted_heads < order.heads);
   std::vector<int> tiles_zeroed(order.heads);
   for (int index = 0; index < order.count(); ++index) {
@@ -177,16 +178,20 @@ void check_upkeep(const TileOrder& order, int multiprocessors) {
   }
 }
 
+int draw_head_splits(const Problem& p) {
+  const int splits = between(1, p.heads_per_kv);
+  return p.heads_per_kv % splits == 0 ? splits : 1;
+}
+
 long check_backward(const Problem& p, int multiprocessors) {
   const int block = one_of({32, 48, 64, 80, 128});
-  const bool reproducible = between(0, 1);
-  const BackwardSchedule schedule(p, 128, block, multiprocessors, reproducible);
-  CHECK(schedule.positions <= max_tiles(p.keys) && (!reproducible || schedule.head_splits == 1));
+  const BackwardSchedule schedule(p, 128, block, multiprocessors, draw_head_splits(p), between(0, 1));
   const auto segment_ranges = find_segment_ranges(
       p, schedule, [&](int batch, int key, int query) { return share_segment(p, batch, query, key); });
+  CHECK(int64_t(segment_ranges.size()) <= count_segment_ranges(p, p.keys));
   Tally tally(p);
   int written = 0;
-  std::map<int, int> next_position;  // Reproducible sums would deadlock on any other order.
+  std::map<int, int> next_position;  // DqSemaphore would deadlock on any other order.
   for (int index = 0; index < schedule.order.count(); ++index) {
     Tile tile = schedule.tile(p, segment_ranges.data(), index);
     tile.find_unmasked(2, Range::everything());
@@ -239,10 +244,11 @@ int main() {
     const auto key_ids = p.queries == p.keys && between(0, 1) ? query_ids : draw_segments(p, p.keys);
     if (trial % 3 == 0) p.query_segments = query_ids.data(), p.key_segments = key_ids.data();
     const int multiprocessors = one_of({1, 3, 132});
-    visible += decode ? check_decode(p, multiprocessors) : check_forward(p, multiprocessors);
+    visible += decode ? check_decode(p) : check_forward(p, multiprocessors);
     visible += check_backward(p, multiprocessors);
     p.batch = between(1, 200);
-    check_upkeep(BackwardSchedule(p, 128, 64, multiprocessors, between(0, 1)).order, multiprocessors);
+    check_upkeep(BackwardSchedule(p, 128, 64, multiprocessors, draw_head_splits(p), between(0, 1)).order,
+                 multiprocessors);
   }
   CHECK(exact_ranges > 30 && loose_ranges > 30);
   std::printf("%ld visible pairs\n", visible);

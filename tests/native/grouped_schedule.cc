@@ -3,9 +3,10 @@
 #include <cstdlib>
 #include <numeric>
 #include <random>
+#include <set>
 #include <vector>
 
-#include "grouped_gemm/schedule.h"
+#include "grouped_gemm/plan.h"
 
 using namespace jfa::grouped;
 
@@ -55,6 +56,19 @@ int check(const Schedule& schedule, const std::vector<int>& sizes, int rows_befo
   return work_index;
 }
 
+// Every schedule that a tuner may pick must suit the row's kernel, and cover the output too.
+void check_candidates(const Params& params, const Row& row, jfa::Gpu gpu, const std::vector<int>& sizes) {
+  const std::vector<Schedule> candidates = rank_schedules(params, row, gpu);
+  CHECK(1 <= candidates.size() && candidates.size() <= 8);
+  CHECK(candidates[0].max_raster_group == row.raster_group);
+  std::set<std::pair<int, int>> settings;
+  for (const Schedule& schedule : candidates) {
+    CHECK(schedule.max_rows <= row.tile_rows && schedule.max_rows % row.row_unit == 0);
+    CHECK(settings.emplace(schedule.max_rows, schedule.max_raster_group).second);
+    check(schedule, sizes, 0, row.pass == Pass::kWgrad);
+  }
+}
+
 int main() {
   std::mt19937 random(0);
   auto below = [&](int limit) { return int(random() % limit); };
@@ -73,6 +87,19 @@ int main() {
     CHECK(schedule.max_rows >= unit && schedule.max_rows % unit == 0);
     // The offset puts the rows near the limit of 32 bits.
     tiles += check(schedule, sizes, below(2) ? below(100) : 2'147'000'000, trial % 2);
+
+    if (trial >= 300) continue;
+    const Params params{.m = 1 + std::accumulate(sizes.begin(), sizes.end(), 0),
+                        .k = schedule.k,
+                        .groups = schedule.groups,
+                        .n = 8 * (1 + below(200))};
+    const Row row{.pass = trial % 2 ? Pass::kWgrad : Pass::kForward,
+                  .tile_rows = 128 + 64 * below(2),
+                  .tile_columns = 256,
+                  .row_unit = unit,
+                  .cluster_ctas = 1 + below(2),
+                  .raster_group = schedule.max_raster_group};
+    check_candidates(params, row, {.capability = 90, .multiprocessors = 2 + below(200)}, sizes);
   }
   std::printf("%ld tiles\n", tiles);
 }

@@ -77,7 +77,7 @@ __device__ __forceinline__ void start_copy(cute::uint128_t& to, const void* from
                                                                exists);
 }
 
-// Starts to fill a tile, by all `Threads` of the block. Row i comes from address(i), a RowAddress. Rows that
+// Starts to fill a matrix, by all `Threads` of the CTA. Row i comes from address(i), a RowAddress. Rows that
 // do not exist and columns past `width` become zeros, so a kernel serves any width up to its own.
 template <int Threads, class Matrix, class Address>
 __device__ __forceinline__ void start_copy(Matrix& to, int width, Address address) {

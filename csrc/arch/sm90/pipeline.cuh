@@ -1,4 +1,4 @@
-// The barriers of a ring of shared-memory slots that a producer fills and consumer warps drain.
+// The mbarriers of a pipeline: stages in shared memory that a producer fills and consumer warps drain.
 #pragma once
 
 #include <cutlass/arch/barrier.h>
@@ -7,7 +7,7 @@
 
 namespace jfa::sm90 {
 
-// Both sides number the items 0, 1, 2, ... for the life of the block; item n lives in slot n % Stages.
+// Both sides number the items 0, 1, 2, ... for the life of the CTA; item n lives in stage n % Stages.
 template <int Stages>
 class Pipeline {
  public:
@@ -21,21 +21,21 @@ class Pipeline {
     }
   }
 
-  // Producer: waits until the item's slot is free. A new barrier counts as past its odd phase, so the first
-  // lap does not wait.
+  // Producer: waits until the item's stage is free. A new barrier counts as past its odd phase, so the first
+  // use of a stage does not wait.
   __device__ void acquire(uint32_t item) { empty_[stage(item)].wait(phase(item) ^ 1); }
 
   // Producer: if this is true, acquire() can be left out. The answer is slow to come, so ask early.
   __device__ bool is_free(uint32_t item) { return empty_[stage(item)].test_wait(phase(item) ^ 1); }
 
-  // Producer, one thread: acquires the slot for `bytes` of TMA copies, and returns the barrier to give them.
+  // Producer, one thread: acquires the stage for `bytes` of TMA copies, and returns the barrier to give them.
   __device__ uint64_t* acquire_for_copy(uint32_t item, uint32_t bytes) {
     acquire(item);
     full_[stage(item)].arrive_and_expect_tx(bytes);
     return reinterpret_cast<uint64_t*>(&full_[stage(item)]);
   }
 
-  // Producer: hands over a slot that it filled with ordinary stores.
+  // Producer: hands over a stage that it filled with ordinary stores.
   __device__ void commit(uint32_t item) { full_[stage(item)].arrive(); }
 
   // Likewise by a whole warp, which counts as one arrival.
@@ -52,7 +52,7 @@ class Pipeline {
     if (cute::elect_one_sync()) empty_[stage(item)].arrive();
   }
 
-  // Likewise for a slot that the producers of all `blocks` blocks of the cluster copy into.
+  // Likewise for a stage that the producers of all `ctas` CTAs of the cluster copy into.
   __device__ void release_in_cluster(uint32_t item, int ctas) {
     const uint32_t lane = threadIdx.x % 32;
     empty_[stage(item)].arrive(lane, lane < ctas);

@@ -1,4 +1,4 @@
-// Swizzled tiles in shared memory, and a warpgroup's asynchronous products over them.
+// Swizzled matrices in shared memory, and WGMMA: a warpgroup's asynchronous products over them.
 #pragma once
 
 // Not cute/tensor.hpp, which brings every architecture's atoms and takes much longer to parse.
@@ -27,6 +27,7 @@ struct SharedOperand {
 // A row-major matrix, stored as TMA writes it: boxes of 64 columns one after another, each swizzled.
 template <class Element, int Rows, int Columns>
 struct alignas(1024) SharedMatrix {
+  static_assert(kIs16Bit<Element>);
   static_assert(Rows % 8 == 0 && Columns % kBoxWidth == 0);
   static constexpr int kBoxes = Columns / kBoxWidth;
   Element boxes[kBoxes][Rows * kBoxWidth];
@@ -36,7 +37,7 @@ struct alignas(1024) SharedMatrix {
     return &boxes[column / kBoxWidth][row * kBoxWidth + (column % kBoxWidth ^ row % 8 * 8)];
   }
 
-  // The part-th run of Count rows, for a product that sums over the columns.
+  // The part-th Count rows, for a product that sums over the columns.
   template <int Count = Rows>
   __device__ auto rows(int part = 0) {
     using namespace cute;
@@ -44,7 +45,7 @@ struct alignas(1024) SharedMatrix {
     return operand<GMMA::Major::K, View>(boxes[0] + part * Count * kBoxWidth);
   }
 
-  // The part-th run of Count columns, for a product that sums over the rows.
+  // The part-th Count columns, for a product that sums over the rows.
   template <int Count = Columns>
   __device__ auto columns(int part = 0) {
     using namespace cute;
@@ -133,7 +134,7 @@ __device__ __forceinline__ void multiply(Fragment<N>& c, std::index_sequence<I..
 
 }  // namespace detail
 
-// Starts c = a b^T, or c += a b^T, for a of 64 rows and b of N rows. Products finish in the order they start.
+// Issues c = a b^T, or c += a b^T, for a of 64 rows and b of N rows. Products finish in the order of issue.
 template <int N, cute::GMMA::Major MajorA, class A, cute::GMMA::Major MajorB, class B>
 __device__ __forceinline__ void issue_wgmma(Fragment<N>& c, SharedOperand<MajorA, A> a,
                                             SharedOperand<MajorB, B> b, bool accumulate = false) {
@@ -168,7 +169,7 @@ __device__ __forceinline__ void issue_wgmma(Fragment<N>& c, PackedFragment<Eleme
   warpgroup_commit_batch();
 }
 
-// Waits until at most `Running` products are unfinished; `results` are the fragments that this makes
+// Waits until at most `Pending` products are unfinished; `results` are the fragments that this makes
 // readable.
 template <int Pending, class... Results>
 __device__ __forceinline__ void wait_wgmma(Results&... results) {

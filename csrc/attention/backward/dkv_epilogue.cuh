@@ -1,8 +1,8 @@
-// Writes a warp's 16 rows of d_key or d_value.
+// Writes a warp's 16 rows of dK or dV.
 #pragma once
 
 #include "arch/row_writer.cuh"
-#include "attention/schedule/schedule.h"
+#include "attention/workspace.h"
 
 namespace jfa::attention {
 
@@ -18,7 +18,7 @@ __device__ __forceinline__ void add_pair(float* sums, float first, float second)
 #endif
 }
 
-// Where `parts` tiles share a key head, each adds to float32 sums in scratch instead.
+// Where a KV head's query heads are split among tiles, each adds to a float32 accumulator instead.
 template <class Element, KeyGradient Which, int Dim, class Writer>
 __device__ __forceinline__ void store_key_gradient(const BackwardParams& params,
                                                    const BackwardWorkspace& workspace, int head_splits,

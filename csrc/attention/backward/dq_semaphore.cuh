@@ -1,11 +1,11 @@
-// Makes d_query reproducible, by fixing the order in which the tiles add to its sums.
+// Makes dQ reproducible, by fixing the order in which the tiles add to its accumulator.
 #pragma once
 
 #include <climits>
 #include <cuda/atomic>
 
 #include "arch/fragment.cuh"
-#include "attention/schedule/schedule.h"
+#include "attention/workspace.h"
 
 namespace jfa::attention {
 
@@ -16,7 +16,7 @@ __device__ inline void fence_global_for_tma() {
 #endif
 }
 
-// Until this thread's TMA additions have landed, but for the `Later` last.
+// Waits until this thread's TMA additions are in memory, apart from the `Later` most recent ones.
 template <int Later>
 __device__ void wait_for_tma_additions() {
 #if __CUDA_ARCH__ >= 900
@@ -24,20 +24,22 @@ __device__ void wait_for_tma_additions() {
 #endif
 }
 
-// A tile adds to a query only after the tile before it in its head has. Tiles go
-// through the queries from the last slot down, so their progress is the number of slots they have left
-// behind. The tile before was handed out earlier and waits only for earlier ones still, so every wait ends.
+// Tile n of a head adds to a query's dQ only after tile n - 1 has. Every tile walks from the last slot down
+// to the first, and publishes its progress as the number of slots that it will not add to again.
+//
+// This cannot deadlock. Tiles are claimed in order, so tile n - 1 is already running, and it waits only for
+// earlier tiles in turn.
 //
 // Each of the `Adders` warps that add for a tile has a counter of its own. All methods are for a whole warp.
 template <int Adders>
 class DqSemaphore {
  public:
-  static_assert(Adders <= BackwardWorkspace::kAddersPerTile);
+  static_assert(Adders <= BackwardWorkspace::kMaxDqAdders);
 
   __device__ DqSemaphore(const Problem& problem, const BackwardSchedule& schedule,
                          const BackwardWorkspace& workspace, const Tile& tile, int adder)
       : counters_(
-            workspace.progress +
+            workspace.dq_semaphores +
             (int64_t{tile.batch * problem.kv_heads + tile.kv_head} * schedule.positions + tile.position) *
                 Adders),
         slots_from_query_0_(slot_count(problem.queries) - tile.slot_shift),
@@ -46,7 +48,9 @@ class DqSemaphore {
 
   __device__ void wait_to_add_from(int first_query) { wait_for(slots_from_query_0_ - first_query); }
 
-  // Best called a step late, when those additions have landed. The `Later` last TMA additions are not meant.
+  // Says that this warp has added to all queries from `first_query` on. Call it a step late, when those
+  // additions are in memory anyway; `Later` counts the TMA additions issued since, which it need not wait
+  // for.
   template <int Later = 0>
   __device__ void announce_added_from(int first_query) const {
     announce<Later>(slots_from_query_0_ - first_query);

@@ -1,43 +1,22 @@
-// The small kernels around the backward pass. All are bound by memory.
+// The kernel before a fused backward kernel.
 #pragma once
 
 #include <cutlass/arch/grid_dependency_control.h>
 #include <cutlass/array.h>
 
-#include "attention/backward/dq_accumulator.cuh"
+#include "attention/backward/slot_span.cuh"
 #include "attention/schedule/segment_ranges.cuh"
 #include "attention/score/softmax.cuh"
 
 namespace jfa::attention {
 
-constexpr int kHelperThreads = 256;
-
-// A block's run. Heads vary fastest, as in memory. The batch goes backwards: what the next kernel reads first
-// is then written last, and what the previous one wrote last is read first, while it is still in L2.
-struct SlotSpan {
-  int batch, head, first_slot;
-
-  JFA_HOST_DEVICE static int per_head(const Problem& problem) {
-    return divide_up(slot_count(problem.queries), kSpanSlots);
-  }
-
-  static int count(const Problem& problem) { return problem.batch * problem.heads() * per_head(problem); }
-
-  __device__ explicit SlotSpan(const Problem& problem) {
-    const unsigned index = gridDim.x - 1 - blockIdx.x, span = index / problem.heads();
-    head = index % problem.heads();
-    batch = span / per_head(problem);
-    first_slot = span % per_head(problem) * kSpanSlots;
-  }
-};
-
-// Fills scratch: each query's offset, lse and delta, and zeros for the counters and for the sums
-// of d_query. The pass clears those of `spared_heads`, in [B, H, G].
-template <class Element, int Dim>
-static __global__ void __launch_bounds__(kHelperThreads)
+// Fills the workspace with each query's offset, lse, delta and dropout seed, and zeroes the counters and dQ's
+// accumulator. It leaves out the accumulator of `spared_heads`, in [B, H, G], which DqKeeper zeroes.
+template <class Element, int Dim, PieceOrder Order>
+static __global__ void __launch_bounds__(kSpanThreads)
     prepare_backward(const __grid_constant__ BackwardParams params, const BackwardWorkspace workspace,
-                     int64_t counter_words, Range spared_heads) {
-  constexpr int kRowThreads = Dim / 8, kRowsAtOnce = kHelperThreads / kRowThreads;
+                     Range spared_heads) {
+  constexpr int kRowThreads = Dim / 8, kRowsAtOnce = kSpanThreads / kRowThreads;
   using Vector = cutlass::AlignedArray<Element, 8>;
   cutlass::arch::launch_dependent_grids();
   const Problem& problem = params.problem;
@@ -72,21 +51,14 @@ static __global__ void __launch_bounds__(kHelperThreads)
   const RowStatistics row =
       is_live ? RowStatistics{params.row_max[own], params.row_sum[own]} : RowStatistics{};
   const float d_lse = is_live && params.d_lse ? params.d_lse[own] : 0;
-  const uint32_t word = is_live && problem.dropout_rows ? problem.dropout_rows[own] : 0;
+  const uint32_t seed = is_live && problem.dropout_rows ? problem.dropout_rows[own] : 0;
 
-  // What is added to the margin is never read, so it can stay dirty.
   if (!spared_heads.contains(head) && span.first_slot >= kSlotMargin) {
-    float4* sums =
-        reinterpret_cast<float4*>(workspace.d_query + head * slots * Dim) + span.first_slot * 4 + threadIdx.x;
-    if (span.first_slot + threadIdx.x / 4 < slots) {
-#pragma unroll
-      for (int piece_row = 0; piece_row < Dim / kWarpRows; ++piece_row)
-        sums[int64_t{piece_row} * slots * 4] = {};
-    }
+    DqAccumulator<Dim, Order>(problem, workspace).zero_span(head, span.first_slot);
   }
-  for (int64_t i = int64_t{blockIdx.x} * kHelperThreads + threadIdx.x; i < counter_words / 4;
-       i += int64_t{gridDim.x} * kHelperThreads) {
-    reinterpret_cast<int4*>(workspace.claimed_tiles)[i] = {};
+  for (int64_t i = int64_t{blockIdx.x} * kSpanThreads + threadIdx.x; i < workspace.zeroed_vectors;
+       i += int64_t{gridDim.x} * kSpanThreads) {
+    reinterpret_cast<int4*>(workspace.claimed_dk_tiles)[i] = {};
   }
 
   __shared__ float deltas[kSpanSlots];
@@ -106,87 +78,21 @@ static __global__ void __launch_bounds__(kHelperThreads)
   workspace.offset[head * slots + slot] = row.offset();
   workspace.lse[head * slots + slot] = row.lse();
   workspace.delta[head * slots + slot] = row.sum == 0 ? 0 : deltas[threadIdx.x] - d_lse;
-  if (problem.dropout_rows) workspace.dropout_seeds[head * slots + slot] = word;
-}
-
-// Rounds the sums of d_query that the pass has not: it has done the runs it claimed, up to
-// `convertible_spans`.
-template <class Element, int Dim, PieceOrder Order>
-static __global__ void __launch_bounds__(kHelperThreads)
-    convert_dq_accumulator(const __grid_constant__ BackwardParams params, const BackwardWorkspace workspace,
-                           int convertible_spans) {
-  const Problem& problem = params.problem;
-  const SlotSpan span(problem);
-  const int first_slot = span.first_slot + threadIdx.x / kWarpThreads * 8;
-  cutlass::arch::launch_dependent_grids();
-  cutlass::arch::wait_on_dependent_grids();
-  if (first_slot < kSlotMargin || first_slot >= slot_count(problem.queries)) return;
-  const int number = (span.batch * problem.heads() + span.head) * spans_per_head(problem.queries) +
-                     (first_slot - kSlotMargin) / kSpanSlots;
-  if (number < convertible_spans && number < *workspace.claimed_spans) return;
-  convert_dq<Element, Dim, Dim, Order>(params, workspace, span.batch, span.head, first_slot);
-}
-
-// Rounds d_key and d_value, where several tiles have added to them. Each thread takes 4 columns.
-template <class Element, int Dim>
-static __global__ void __launch_bounds__(kHelperThreads)
-    convert_dkv_accumulator(const __grid_constant__ BackwardParams params, const BackwardWorkspace workspace,
-                            int64_t rows) {
-  const int64_t index = int64_t{blockIdx.x} * kHelperThreads + threadIdx.x, row = index / (Dim / 2);
-  const bool is_value = index / (Dim / 4) % 2;
-  const int column = index % (Dim / 4) * 4,
-            width = is_value ? params.problem.value_dim : params.problem.key_dim;
-  cutlass::arch::wait_on_dependent_grids();
-  if (row >= rows || column >= width) return;
-  const float4 sums = __ldcs(reinterpret_cast<const float4*>(workspace.dkv_accumulator) + index);
-  *reinterpret_cast<uint2*>(static_cast<Element*>(is_value ? params.d_value : params.d_key) + row * width +
-                            column) = {pack_pair<Element>(sums.x, sums.y),
-                                       pack_pair<Element>(sums.z, sums.w)};
-}
-
-// How many words of scratch, from `claimed_tiles` on, must start at zero.
-inline int64_t count_zeroed_words(const BackwardSchedule& schedule, const BackwardWorkspace& workspace) {
-  const void* end =
-      schedule.head_splits > 1 ? static_cast<void*>(workspace.segment_ranges) : workspace.dkv_accumulator;
-  return static_cast<const int*>(end) - workspace.claimed_tiles;
-}
-
-template <class Config>
-cudaError_t launch_before_backward(const BackwardParams& params, const BackwardSchedule& schedule,
-                                   const DqUpkeep& upkeep, const BackwardWorkspace& workspace,
-                                   cudaStream_t stream) {
-  const Problem& p = params.problem;
-  const int query_heads = schedule.query_heads(p);
-  JFA_RETURN_IF_ERROR(launch_find_segment_ranges(p, schedule, workspace.segment_ranges, stream));
-  return launch(prepare_backward<typename Config::Element, Config::kDim>,
-                {SlotSpan::count(p), kHelperThreads}, stream, params, workspace,
-                count_zeroed_words(schedule, workspace),
-                Range{upkeep.zeroed_heads.begin * query_heads, upkeep.zeroed_heads.end * query_heads});
-}
-
-template <class Config>
-cudaError_t launch_convert_dkv(const BackwardParams& params, const BackwardSchedule& schedule,
-                               const BackwardWorkspace& workspace, bool overlaps_previous,
-                               cudaStream_t stream) {
-  if (schedule.head_splits == 1) return cudaSuccess;
-  const Problem& p = params.problem;
-  const int64_t rows = int64_t{p.batch} * p.keys * p.kv_heads;
-  return launch(
-      convert_dkv_accumulator<typename Config::Element, Config::kDim>,
-      {int(divide_up(rows * Config::kDim / 2, kHelperThreads)), kHelperThreads, 0, overlaps_previous}, stream,
-      params, workspace, rows);
+  if (problem.dropout_rows) workspace.dropout_seeds[head * slots + slot] = seed;
 }
 
 template <class Config, PieceOrder Order>
-cudaError_t launch_after_backward(const BackwardParams& params, const BackwardSchedule& schedule,
-                                  const DqUpkeep& upkeep, const BackwardWorkspace& workspace,
-                                  bool overlaps_previous, cudaStream_t stream) {
+cudaError_t launch_prepare(const BackwardParams& params, const BackwardSchedule& schedule,
+                           const DqUpkeep& upkeep, const BackwardWorkspace& workspace, cudaStream_t stream) {
   const Problem& p = params.problem;
-  JFA_RETURN_IF_ERROR(launch(convert_dq_accumulator<typename Config::Element, Config::kDim, Order>,
-                             {SlotSpan::count(p), kHelperThreads, 0, overlaps_previous}, stream, params,
-                             workspace,
-                             upkeep.converted_heads * schedule.query_heads(p) * spans_per_head(p.queries)));
-  return launch_convert_dkv<Config>(params, schedule, workspace, overlaps_previous, stream);
+  const int query_heads = schedule.query_heads(p);
+  if (params.d_bias.data) {
+    JFA_RETURN_IF_ERROR(cudaMemsetAsync(params.d_bias.data, 0, params.d_bias_size * sizeof(float), stream));
+  }
+  JFA_RETURN_IF_ERROR(launch_find_segment_ranges(p, schedule, workspace.segment_ranges, stream));
+  return launch(prepare_backward<typename Config::Element, Config::kDim, Order>,
+                {SlotSpan::count(p), kSpanThreads}, stream, params, workspace,
+                Range{upkeep.zeroed_heads.begin * query_heads, upkeep.zeroed_heads.end * query_heads});
 }
 
 }  // namespace jfa::attention

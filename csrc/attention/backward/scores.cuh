@@ -13,14 +13,13 @@ struct alignas(16) QueryStatistics {
 };
 
 // The offsets of a block's queries, in shared memory. Almost always all are 0, which the warp finds out with
-// one load for each thread. That is slow to answer, so make this well before calling any().
+// one load for each thread. That load has a long latency, so construct this well before calling any().
 template <int Queries>
 class QueryOffsets {
  public:
   __device__ explicit QueryOffsets(const float* offsets) : offsets_(offsets) {
     static_assert(Queries <= 4 * kWarpThreads);
-    int lane;  // Read afresh: an address kept through the main loop would spill a register.
-    asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+    const int lane = fresh_lane_index();
     own_ = reinterpret_cast<const uint4*>(offsets)[min(lane, Queries / 4 - 1)];
   }
 

@@ -1,4 +1,4 @@
-// Merges the partial results of decoding over split keys, each in proportion to its sum of weights.
+// The split-KV combine: merges the partial results of decoding, each in proportion to its sum of weights.
 #pragma once
 
 #include <cutlass/arch/grid_dependency_control.h>
@@ -9,7 +9,7 @@
 
 namespace jfa::attention {
 
-// One block per row of [B, H, T G], one thread per column.
+// One CTA per row of [B, H, T G], one thread per column.
 template <class Element, int Dim>
 static __global__ void __launch_bounds__(Dim) combine_splits(const __grid_constant__ ForwardParams params,
                                                              const ForwardWorkspace workspace, int splits) {

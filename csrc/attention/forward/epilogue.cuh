@@ -4,6 +4,7 @@
 #include "arch/row_writer.cuh"
 #include "attention/score/dropout.cuh"
 #include "attention/score/terms.cuh"
+#include "attention/workspace.h"
 
 namespace jfa::attention {
 
@@ -19,7 +20,7 @@ struct ForwardRows {
   const ForwardWorkspace& workspace;
   const Tile& tile;
   int warp;
-  int key_splits;
+  int kv_splits;
 
   __device__ int query(int row) const {
     return kDecode ? (warp * kWarpRows + row) / params.problem.heads_per_kv
@@ -29,7 +30,7 @@ struct ForwardRows {
     return kDecode ? (warp * kWarpRows + row) % params.problem.heads_per_kv : tile.query_heads.begin;
   }
   __device__ bool exists(int row) const { return unsigned(query(row)) < params.problem.queries; }
-  __device__ bool is_partial() const { return kDecode && key_splits > 1; }
+  __device__ bool is_partial() const { return kDecode && kv_splits > 1; }
 
   __device__ Block<Config::kBlockKeys, false> block(int first_key) const {
     const int row[2] = {fragment_row(0), fragment_row(1)};
@@ -42,7 +43,7 @@ struct ForwardRows {
 
   // An index into [B, H, splits, T G].
   __device__ int64_t partial_index(int r) const {
-    const int64_t split = block(0).kv_head() * key_splits + tile.position;
+    const int64_t split = block(0).kv_head() * kv_splits + tile.position;
     return split * params.problem.queries * params.problem.heads_per_kv + warp * kWarpRows + fragment_row(r);
   }
 

@@ -4,21 +4,22 @@
 #include <climits>
 
 #include "arch/fragment.cuh"
-#include "attention/schedule/schedule.h"
+#include "attention/schedule/backward.h"
 #include "runtime/launch.h"
 
 namespace jfa::attention {
 
 constexpr int kSegmentRangeThreads = 256;
+static_assert(kSegmentRangeThreads >= 64 * kMaxConsumers, "A thread takes a row.");
 
-// One block per tile position and batch entry. Static, like all that both families launch: the linker would
+// One CTA per tile position and batch entry. Static, like all that both families launch: the linker would
 // otherwise keep one family's copy for both.
 template <class Schedule>
 static __global__ void __launch_bounds__(kSegmentRangeThreads)
     find_segment_ranges(const __grid_constant__ Problem problem, const Schedule schedule,
                         SegmentRange* segment_ranges) {
   constexpr bool kRowsAreKeys = std::is_same_v<Schedule, BackwardSchedule>;
-  __shared__ int32_t ids[kSegmentRangeThreads];  // One for each run of equal ids among the tile's rows.
+  __shared__ int32_t ids[kSegmentRangeThreads];  // One for each segment among the tile's rows.
   __shared__ int segments, first, last, matches;
 
   const int batch = blockIdx.x / schedule.positions;

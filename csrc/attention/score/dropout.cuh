@@ -1,4 +1,4 @@
-// Dropout. Each query and each key has a random odd word, and their product decides whether the pair is kept:
+// Dropout. Each query and each key has a random odd seed, and their product decides whether the pair is kept:
 // one multiply, and the same pattern for any tiling and in both passes.
 #pragma once
 
@@ -13,7 +13,7 @@ __device__ float dropout_gain(const Problem& problem) {
   return Use == DropoutUse::kNever ? 1 : __fdividef(1, 1 - problem.dropout_rate);
 }
 
-// The words of a block's rows r.
+// The seeds of a block's rows r.
 struct RowSeeds {
   uint32_t values[2];
 
@@ -36,17 +36,17 @@ struct RowSeeds {
   }
 };
 
-// One block's pattern. The columns' words may still be on their way, so make it well before it is used.
+// One block's pattern. The columns' seeds may still be on their way, so make it well before it is used.
 template <int Columns, DropoutUse Use, class ColumnSeeds = ColumnValues<uint32_t, Columns>>
 class Dropout {
  public:
-  // Loads all the words. make_block() runs only if there is dropout.
+  // Loads all the seeds. make_block() runs only if there is dropout.
   template <class MakeBlock>
   __device__ __forceinline__ Dropout(const Problem& problem, MakeBlock make_block) : problem_(problem) {
     if (is_on()) load(make_block());
   }
 
-  // Reads the columns' words from shared memory.
+  // Reads the columns' seeds from shared memory.
   __device__ Dropout(const Problem& problem, RowSeeds rows, const uint32_t* columns)
       : problem_(problem), rows_(rows), columns_(columns) {}
 
@@ -60,9 +60,9 @@ class Dropout {
     const uint32_t threshold = problem_.dropout_rate * 0x1p32f;
 #pragma unroll
     for (int c = 0; c < Columns / 4; ++c) {
-      const uint32_t word = columns_(c);
+      const uint32_t seed = columns_(c);
 #pragma unroll
-      for (int r = 0; r < 2; ++r) f(rows_.values[r] * word >= threshold, r, c);
+      for (int r = 0; r < 2; ++r) f(rows_.values[r] * seed >= threshold, r, c);
     }
   }
 
@@ -82,7 +82,7 @@ class Dropout {
   ColumnSeeds columns_;
 };
 
-// Faster, for a kernel that has the columns' words put into shared memory.
+// Faster, for a kernel that has the columns' seeds put into shared memory.
 template <int Columns>
 struct alignas(16) StagedSeeds {
   uint32_t values[Columns];

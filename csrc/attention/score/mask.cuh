@@ -2,7 +2,7 @@
 #pragma once
 
 #include "arch/fragment.cuh"
-#include "attention/schedule/schedule.h"
+#include "attention/schedule/tile.h"
 
 namespace jfa::attention {
 
@@ -12,7 +12,7 @@ struct Block {
   const Problem& problem;
   const Tile& tile;
   int rows[2];
-  int query_heads[2];  // Each row's query head within the group.
+  int query_heads[2];  // Each row's query head, among those of its KV head.
   int first_column;
 
   __device__ int row_count() const { return Transposed ? problem.keys : problem.queries; }
@@ -56,8 +56,8 @@ class ColumnValues {
   T loaded_[divide_up(Columns, kWarpThreads)];
 };
 
-// The same from shared memory. That is slow to answer while products stream through it, so the first `Ahead`
-// pairs, as many as there are registers for, are read well before they are needed.
+// The same from shared memory. A load from there has a long latency while WGMMA reads its operands, so the
+// first `Ahead` pairs, as many as there are registers for, are read well before they are needed.
 template <class T, int Ahead>
 class SharedColumnValues {
  public:

@@ -16,12 +16,12 @@ __device__ inline float fast_exp2(float x) {
   return y;
 }
 
-// A weight is exp2(fma(product, scale * log2(e), -reference * log2(e))), which rounds the reference on its
-// own. Up to this size that changes a weight by less than float16 can tell. A larger reference is subtracted
-// from the logits first, which is exact for those that have any weight.
+// A weight is exp2(fma(product, scale * log2(e), -row max * log2(e))), which rounds the row max on its own.
+// Up to this size that changes a weight by less than float16 can tell. A larger row max is subtracted from
+// the logits first, which is exact for those that have any weight.
 constexpr float kMaxFoldedRowMax = 512;
 
-// The part of a row's reference to subtract first: all of it or none.
+// The part of a row max to subtract first: all of it or none.
 __device__ inline float offset_of(float row_max) { return fabsf(row_max) > kMaxFoldedRowMax ? row_max : 0; }
 
 // The product whose logit is lower by `offset`. Both passes must round a logit alike, so nothing is fused.
@@ -32,7 +32,7 @@ __device__ inline float subtract_offset(float product, float scale, float offset
 // What the forward pass keeps of a row: its probabilities are exp(logit - max) / sum. As one log-sum-exp, a
 // max of -1e9 would swallow the sum.
 struct RowStatistics {
-  float max = -FLT_MAX;  // The last reference, which may lie a little below the highest logit.
+  float max = -FLT_MAX;  // May lie a little below the highest logit: see OnlineSoftmax.
   float sum = 0;         // 0 if nothing was visible.
 
   // The backward pass takes the probabilities as exp2((logit - offset) * log2(e) - lse).
@@ -40,8 +40,9 @@ struct RowStatistics {
   __device__ float lse() const { return sum == 0 ? INFINITY : fmaf(max - offset(), kLog2E, __log2f(sum)); }
 };
 
-// Weights are exp(logit - reference). Any reference gives the same softmax, so it follows the row's maximum
-// only once a logit exceeds it by a margin. Most blocks then need no shuffles and no rescaling of the output.
+// Weights are exp(logit - row max). Subtracting any other number gives the same softmax, so the row max is
+// updated only once a logit exceeds it by a margin (conditional rescaling, from FlashAttention-4). Most
+// blocks then need no shuffles and no correction of the output.
 //
 // `General` scores are finished logits. Others are raw products, whose scale folds into the exponent's one
 // multiply-add.
@@ -72,15 +73,15 @@ class OnlineSoftmax {
     return {fmaxf(chains[0][0], chains[0][1]), fmaxf(chains[1][0], chains[1][1])};
   }
 
-  // Whether the warp must call raise() on this block: a row needs a higher reference, or has an offset.
+  // Whether the warp must call update_max() on this block: a row needs a higher max, or has an offset.
   __device__ bool needs_rescale(PerRow highest) const {
     const float excess =
         fmaxf(fmaf(highest.values[0], scale_, -row_max_[0]), fmaf(highest.values[1], scale_, -row_max_[1]));
     return __any_sync(kWholeWarp, has_offset() || excess > kMarginBits / kLog2E);
   }
 
-  // Moves the references up to the rows' maxima, and subtracts any offsets from the scores. Returns what the
-  // earlier weights must be multiplied by.
+  // Updates the row max, and subtracts any offsets from the scores. Returns the correction: what the earlier
+  // weights must be multiplied by.
   template <int Columns>
   __device__ __forceinline__ PerRow update_max(PerRow highest, Fragment<Columns>& scores) {
     PerRow correction;
@@ -115,7 +116,7 @@ class OnlineSoftmax {
   // Weights stay below 16, well inside float16. A smaller margin rounds fewer leading weights, but is slower.
   static constexpr int kMarginBits = 4;
 
-  // Whether a row needs its reference subtracted first. One that has seen nothing yet has nothing to subtract
+  // Whether a row needs its max subtracted first. One that has seen nothing yet has nothing to subtract
   // it from, and general scores always have theirs subtracted.
   __device__ bool has_offset() const {
     auto is_huge = [](float row_max) { return fabsf(row_max) > kMaxFoldedRowMax && row_max != -FLT_MAX; };

@@ -1,4 +1,5 @@
-// The options that only the general kernels have. Each is a branch that a whole warp takes or skips.
+// The score terms and the dense mask, which only the general kernels have. The forward and the backward pass
+// of both families call these. Each option is a branch that a whole warp takes or skips.
 //
 // The backward pass must find the forward pass's logits to the bit: near -1e9, one bit is a factor of e^64.
 // So the compiler is not left to choose which products to fuse with the sum that follows.
@@ -9,7 +10,7 @@
 
 namespace jfa::attention {
 
-// Calls f(element, r, c) for each pair of a block. `start` is where the tile's key head starts in the array.
+// Calls f(element, r, c) for each pair of a block. `start` is where the tile's KV head starts in the array.
 // A pair outside the array, which is never visible, gets some element inside.
 template <class T, int Columns, bool Transposed, class F>
 __device__ __forceinline__ void for_each_pair(const Pairwise& array, int64_t start,
@@ -73,14 +74,15 @@ __device__ __forceinline__ void add_bias(const Block<Columns, Transposed>& block
                    [&](const T* bias, int r, int c) { logits(r, c) += float(__ldg(bias)); });
 }
 
+// Adds the bias and ALiBi.
 template <int Columns, bool Transposed>
-__device__ __forceinline__ void add_bias_and_alibi(const Block<Columns, Transposed>& block,
-                                                   Fragment<Columns>& logits) {
+__device__ __forceinline__ void add_terms(const Block<Columns, Transposed>& block,
+                                          Fragment<Columns>& logits) {
   const Problem& problem = block.problem;
   if (problem.bias.data) {
-    if (problem.bias_type == BiasType::kFloat32) add_bias<float>(block, logits);
-    if (problem.bias_type == BiasType::kBfloat16) add_bias<__nv_bfloat16>(block, logits);
-    if (problem.bias_type == BiasType::kFloat16) add_bias<__half>(block, logits);
+    if (problem.bias_type == DType::kFloat32) add_bias<float>(block, logits);
+    if (problem.bias_type == DType::kBfloat16) add_bias<__nv_bfloat16>(block, logits);
+    if (problem.bias_type == DType::kFloat16) add_bias<__half>(block, logits);
   }
   if (problem.alibi_slopes) {
     const int64_t offset = query_offset(problem, block.tile.batch);
@@ -114,7 +116,7 @@ __device__ __forceinline__ void to_logits(const Block<Columns, Transposed>& bloc
                                           const Visibility<Columns>& visible, Fragment<Columns>& scores,
                                           OnCap on_cap) {
   scale_and_cap(block, scores, on_cap);
-  add_bias_and_alibi(block, scores);
+  add_terms(block, scores);
   if (on_edge || block.problem.mask.data) visible.apply(scores);
 }
 

@@ -1,17 +1,13 @@
-// The frame that both passes run in: one thread block for each tile.
+// The frame that every sm80 attention kernel runs in: one CTA for each tile.
 #pragma once
 
-#include "attention/schedule/schedule.h"
+#include "attention/config.cuh"
 #include "runtime/launch.h"
 
 namespace jfa::attention::sm80 {
 
-// Registers allow 8 warps on an SM.
 template <class Kernel>
-constexpr int kCtasPerMultiprocessor = 256 / Kernel::kThreads;
-
-template <class Kernel>
-__global__ void __launch_bounds__(Kernel::kThreads, kCtasPerMultiprocessor<Kernel>)
+__global__ void __launch_bounds__(Kernel::kThreads, Kernel::kCtasPerMultiprocessor)
     attention_kernel(const __grid_constant__ typename Kernel::Arguments args) {
   extern __shared__ __align__(1024) char bytes[];
   auto& shared = *reinterpret_cast<typename Kernel::Shared*>(bytes);
@@ -19,14 +15,6 @@ __global__ void __launch_bounds__(Kernel::kThreads, kCtasPerMultiprocessor<Kerne
   if (threadIdx.x == 0) Kernel::describe_tile(args, shared);
   __syncthreads();
   Kernel(args, shared).run();
-}
-
-// How many tiles run at once, which is what a schedule has to keep level.
-template <class Kernel>
-cudaError_t count_resident_ctas(int& count) {
-  JFA_RETURN_IF_ERROR(count_multiprocessors(count));
-  count *= kCtasPerMultiprocessor<Kernel>;
-  return cudaSuccess;
 }
 
 template <class Kernel>

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "arch/sm80/shared_matrix.cuh"
-#include "attention/schedule/schedule.h"
+#include "attention/schedule/tile.h"
 
 namespace jfa::attention::sm80 {
 
@@ -18,7 +18,7 @@ struct alignas(16) HeadRows {
     return make(array, problem.keys, problem.kv_heads, width, tile.batch, tile.kv_head);
   }
 
-  // In an array shaped like the queries: the first head of the tile's group.
+  // In an array shaped like the queries: the first query head of the tile's KV head.
   __device__ static HeadRows of_queries(const void* array, int width, const Problem& problem,
                                         const Tile& tile) {
     return make(array, problem.queries, problem.heads(), width, tile.batch,
@@ -36,8 +36,8 @@ struct alignas(16) HeadRows {
 };
 
 // Starts to copy the rows from `first_row` on. Those below 0 or from `end` on become zeros.
-template <int Threads, class Tile, class Element>
-__device__ __forceinline__ void start_copy(Tile& to, HeadRows<Element> from, int first_row,
+template <int Threads, class Matrix, class Element>
+__device__ __forceinline__ void start_copy(Matrix& to, HeadRows<Element> from, int first_row,
                                            unsigned end = 1u << 31) {
   jfa::sm80::start_copy<Threads>(to, from.width, [&](int row) {
     return RowAddress<const Element>{from[first_row + row], unsigned(first_row + row) < end};

@@ -5,6 +5,8 @@
 // 64 x 64 accumulator, so that every piece loaded from shared memory serves four MMAs.
 #pragma once
 
+#include "arch/element.cuh"
+#include "grouped_gemm/rows.h"
 #include "grouped_gemm/sm80/operand_stage.cuh"
 #include "grouped_gemm/tile.cuh"
 
@@ -21,18 +23,23 @@ constexpr int kRowUnit = kWarpsDown * kWarpRows;
 constexpr int kMaxUnits = 4;
 constexpr int kMaxRows = kMaxUnits * kRowUnit;
 
-constexpr int kStages = 4;  // Of 24 KB each: as many as every GPU has room for.
-
 static_assert(kThreads == kCopyThreads && kMaxRows == kStageMn);
 
-template <class Element_, Pass Pass_>
+// `Entry::kRow` is the row of kernels.cmake.
+template <class Entry>
 struct Config {
-  using Element = Element_;
+  using Element = ElementOf<Entry::kRow.dtype>;
+  static constexpr Pass kPass = Entry::kRow.pass;
+  static constexpr int kStages = Entry::kRow.stages;
   static constexpr bool kUsesTanh = false;
-  static constexpr bool kIsWgrad = Pass_ == Pass::kWgrad;
-  static constexpr bool kLhsKMajor = !kIsWgrad, kRhsKMajor = Pass_ == Pass::kDgrad;
+  static constexpr bool kIsWgrad = kPass == Pass::kWgrad;
+  static constexpr bool kLhsKMajor = !kIsWgrad, kRhsKMajor = kPass == Pass::kDgrad;
 
   static_assert(sizeof(Element) == 2, "The copies and ldmatrix count 16-bit elements.");
+  static_assert(Entry::kRow.tile_rows == kMaxRows && Entry::kRow.row_unit == kRowUnit &&
+                    Entry::kRow.tile_columns == kPanels * kPanelColumns && Entry::kRow.cluster_ctas == 1,
+                "The warps' layout and the operand stages fix the tile.");
+  static_assert(kStages >= 2, "The mainloop reads the next stage while it refills this one.");
 
   struct Stage {
     OperandStage<Element, kLhsKMajor> lhs;

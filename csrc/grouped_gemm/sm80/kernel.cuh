@@ -14,7 +14,7 @@ template <class C>
 __global__ void __launch_bounds__(kThreads, 1)
     grouped_gemm_kernel(const __grid_constant__ Params params, const __grid_constant__ Schedule schedule) {
   extern __shared__ __align__(kLineBytes) char stage_bytes[];
-  const GroupStarts starts(params.workspace, params.groups);
+  const GroupStarts starts(params.group_starts, params.groups);
 
   // So many are enough to fill any GPU, and keep the count of threads within 32 bits.
   constexpr unsigned kMaxZeroingCtas = 1024;

@@ -1,5 +1,5 @@
 // A CTA accumulates one tile over GEMM-K. Operands move in two overlapping pipelines: from global memory into
-// the stages, three steps ahead of the MMAs, and from there into registers, half a step ahead.
+// the stages, kStages - 1 steps ahead of the MMAs, and from there into registers, half a step ahead.
 #pragma once
 
 #include "grouped_gemm/sm80/config.cuh"
@@ -83,8 +83,8 @@ __device__ __forceinline__ void run_mainloop(Accumulator& accumulator, const Par
                                              typename C::Stages& stages) {
   Loads<C> loads(params, tile);
 #pragma unroll
-  for (int stage = 0; stage < kStages; ++stage) loads.start(stages[stage], stage * kStageK);
-  cute::cp_async_wait<kStages - 1>();
+  for (int stage = 0; stage < C::kStages; ++stage) loads.start(stages[stage], stage * kStageK);
+  cute::cp_async_wait<C::kStages - 1>();
   __syncthreads();
 
   // Each height has its own loop, so that a short tile skips MMAs without a branch among them.
@@ -99,11 +99,11 @@ __device__ __forceinline__ void run_mainloop(Accumulator& accumulator, const Par
       early.add_to(accumulator);
 
       // One barrier says both that the next stage has arrived and that every warp has emptied this one.
-      cute::cp_async_wait<kStages - 2>();
+      cute::cp_async_wait<C::kStages - 2>();
       __syncthreads();
-      const unsigned next = (stage + 1) % kStages;
+      const unsigned next = (stage + 1) % C::kStages;
       early.load(stages[next], 0);
-      loads.start(stages[stage], at_k + kStages * kStageK);
+      loads.start(stages[stage], at_k + C::kStages * kStageK);
       late.add_to(accumulator);
       stage = next;
     }

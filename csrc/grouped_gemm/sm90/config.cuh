@@ -5,8 +5,10 @@
 // and a group wastes 8 rows on average, where fixed tiles of 128 would waste 64.
 #pragma once
 
+#include "arch/element.cuh"
 #include "arch/sm90/pipeline.cuh"
 #include "arch/sm90/wgmma.cuh"
+#include "grouped_gemm/rows.h"
 #include "grouped_gemm/sm90/cluster_tile_queue.cuh"
 #include "grouped_gemm/tile.cuh"
 
@@ -30,25 +32,25 @@ constexpr int kSubtileRows = 16;    // The epilogue's unit of work.
 template <int Rows>
 using Accumulator = Fragment<Rows>[kPanels];
 
-// `General` adds `c` and float32 output, whose epilogue needs more registers.
-template <class Element_, Pass Pass_, bool General>
+// `Entry::kRow` is the row of kernels.cmake.
+template <class Entry>
 struct Config {
-  using Element = Element_;
-  static constexpr Pass kPass = Pass_;
+  using Element = ElementOf<Entry::kRow.dtype>;
+  static constexpr Pass kPass = Entry::kRow.pass;
   static constexpr bool kIsWgrad = kPass == Pass::kWgrad;
-  static constexpr bool kGeneral = General, kUsesTanh = !General;
+  static constexpr bool kGeneral = Entry::kRow.features == Features::kGeneral;
+  static constexpr bool kUsesTanh = !kGeneral;  // Float32 output would show its error.
 
-  // A thread holds one accumulator register for each row, and the epilogue needs some 40 more. Wgrad's tile
-  // rows are contiguous in lhs, so they come in whole TMA boxes.
-  static constexpr int kMaxRows = General && !kIsWgrad ? 160 : 192;
-  static constexpr int kRowUnit = kIsWgrad ? kBoxWidth : General ? 32 : 16;
+  static constexpr int kMaxRows = Entry::kRow.tile_rows, kRowUnit = Entry::kRow.row_unit;
   static constexpr int kHeights = kMaxRows / kRowUnit;
-  static constexpr int kStages = 5;
+  static constexpr int kStages = Entry::kRow.stages;
   // Wgrad's producer has more coordinates to keep, and its epilogue less to do.
   static constexpr int kConsumerRegisters = kIsWgrad ? 232 : 240;
   static constexpr int kProducerRegisters = kIsWgrad ? 40 : 24;
 
   static_assert(sizeof(Element) == 2, "Boxes, descriptors and STSM all count 16-bit elements.");
+  static_assert(Entry::kRow.cluster_ctas == kClusterCtas &&
+                Entry::kRow.tile_columns == kClusterCtas * kPanels * kPanelColumns);
   static_assert(kMaxRows % kRowUnit == 0 && kMaxRows <= 256, "Every height must be a shape of WGMMA.");
   static_assert(kRowUnit % kSubtileRows == 0, "The epilogue takes whole subtiles.");
   static_assert(kRowUnit % (8 * kClusterCtas) == 0, "Each CTA multicasts whole swizzle atoms of 8 rows.");

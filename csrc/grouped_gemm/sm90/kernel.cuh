@@ -100,7 +100,7 @@ __global__ void __cluster_dims__(kClusterCtas) __launch_bounds__(kThreads, 1)
                         const __grid_constant__ Loads<C> loads, const __grid_constant__ Stores<C> stores) {
   extern __shared__ __align__(1024) char shared_bytes[];
   auto& shared = *reinterpret_cast<Shared<C>*>(shared_bytes);
-  const GroupStarts starts(params.workspace, params.groups);
+  const GroupStarts starts(params.group_starts, params.groups);
 
   if (threadIdx.x == 0) {
     // Both CTAs write into each stage, so both must release it.

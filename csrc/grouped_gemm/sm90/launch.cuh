@@ -7,32 +7,21 @@
 
 namespace jfa::grouped::sm90 {
 
-// The tiles in flight then cover a patch of the output whose operands L2 can hold.
-constexpr int kMaxRasterGroup = 12;
-
-template <class C>
-cudaError_t launch_grouped_gemm(const Params& params, cudaStream_t stream) {
+template <class Entry>
+cudaError_t launch_grouped_gemm(const Params& params, const Plan& plan, cudaStream_t stream) {
+  using C = Config<Entry>;
   static_assert(sizeof(Shared<C>) <= kMaxSharedBytes);
-  int multiprocessors;
-  JFA_RETURN_IF_ERROR(count_multiprocessors(multiprocessors));
   Loads<C> loads;
   JFA_RETURN_IF_ERROR(loads.describe(params));
   Stores<C> stores;
   JFA_RETURN_IF_ERROR(stores.describe(params));
-  const int clusters = multiprocessors / kClusterCtas;
-  Schedule schedule{
-      .groups = params.groups,
-      .n_tiles = divide_up(params.n, kClusterCtas * Panels::cta_columns(params.activation)),
-      .k = params.k,
-      .max_rows = C::kMaxRows,
-      .row_unit = C::kRowUnit,
-      .max_raster_group = kMaxRasterGroup,
-  };
-  schedule.spread_over(clusters, C::kIsWgrad, params.m);
+  const int clusters = plan.multiprocessors / kClusterCtas;
+  const Schedule schedule =
+      make_schedule(params, Entry::kRow, plan.setting("max_rows"), plan.setting("raster_group"));
 
   JFA_RETURN_IF_ERROR(launch(group_starts_kernel, {.ctas = 1, .threads = kWarpThreads}, stream,
                              params.group_sizes, params.m, schedule, clusters,
-                             GroupStarts(params.workspace, params.groups)));
+                             GroupStarts(params.group_starts, params.groups)));
   const LaunchShape shape{
       .ctas = clusters * kClusterCtas,
       .threads = kThreads,

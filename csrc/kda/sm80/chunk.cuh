@@ -3,17 +3,20 @@
 
 #include <cute/numeric/int.hpp>
 
+#include "arch/element.cuh"
 #include "arch/fragment.cuh"
 #include "kda/params.h"
+#include "kda/rows.h"
 
 namespace jfa::kda::sm80 {
 
-template <class Element_, int Dim>
+// `Entry::kRow` is the row of kernels.cmake.
+template <class Entry>
 struct Config {
-  using Element = Element_;
-  static constexpr int kDim = Dim;
+  using Element = ElementOf<Entry::kRow.dtype>;
+  static constexpr int kDim = Entry::kRow.key_dim;
   static_assert(sizeof(Element) == 2, "Pairs of elements travel as 32-bit words.");
-  static_assert(Dim == 64 || Dim == 128,
+  static_assert(kDim == 64 || kDim == 128,
                 "A scan's CTA takes 64 values, and Matrices has 128 threads for channels.");
   static_assert(kChunk == kWarpThreads, "A lane stands for a token, in beta and in the inverses.");
 };

@@ -1,8 +1,6 @@
-// The kernels of each pass, in order. The backward pass recomputes the states from the inputs, so the forward
-// pass saves nothing.
+// How a kernel is launched, and the kernels of the forward pass, in order.
 #pragma once
 
-#include "kda/sm80/gradients.cuh"
 #include "kda/sm80/matrices.cuh"
 #include "kda/sm80/scan.cuh"
 #include "runtime/launch.h"
@@ -27,18 +25,11 @@ cudaError_t launch_scan(const Params& p, cudaStream_t stream) {
   return launch_body<Scan<Config, Which>>(p, Scan<Config, Which>::kCtasPerHead, stream);
 }
 
-template <class Config>
-cudaError_t launch_forward(const Params& p, cudaStream_t stream) {
-  JFA_RETURN_IF_ERROR(launch_body<Matrices<Config>>(p, p.chunks(), stream));
-  return launch_scan<Config, ScanKind::kForward>(p, stream);
-}
-
-template <class Config>
-cudaError_t launch_backward(const Params& p, cudaStream_t stream) {
-  JFA_RETURN_IF_ERROR(launch_body<Matrices<Config>>(p, p.chunks(), stream));
-  JFA_RETURN_IF_ERROR((launch_scan<Config, ScanKind::kReplay>(p, stream)));
-  JFA_RETURN_IF_ERROR((launch_scan<Config, ScanKind::kReverse>(p, stream)));
-  return launch_body<Gradients<Config>>(p, p.chunks(), stream);
+template <class Entry>
+cudaError_t launch_forward(const Params& p, const Plan&, cudaStream_t stream) {
+  using C = Config<Entry>;
+  JFA_RETURN_IF_ERROR(launch_body<Matrices<C>>(p, p.chunks(), stream));
+  return launch_scan<C, ScanKind::kForward>(p, stream);
 }
 
 }  // namespace jfa::kda::sm80

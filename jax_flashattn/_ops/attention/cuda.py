@@ -8,13 +8,11 @@ import jax.numpy as jnp
 from jax.core import ShapedArray
 
 from ... import _core
-from ..._core import Arrays, DType
+from ..._core import Arrays, DType, Launch, dispatch
 from .operands import OPERANDS
 from .problem import Options, TermGradients, gradient_shape
 
-HEAD_DIMS = (64, 128, 256)
 HEAD_DIM_MULTIPLE = 8  # TMA needs rows of whole 16 bytes
-MAX_BROADCAST_BATCH_AXES = 6
 
 # In memory these keep the caller's order, sequence before heads, so the transposes around a call are free.
 _MEMORY_ORDER = {
@@ -27,39 +25,30 @@ _FORWARD = _core.Handler("jfa_attention_forward", _MEMORY_ORDER)
 _BACKWARD = _core.Handler("jfa_attention_backward", _MEMORY_ORDER)
 
 
-def obstacle(direction: str, arrays: Mapping[str, ShapedArray], **_: Any) -> _core.Obstacle | None:
-    """Every reason why the "forward" or "backward" kernel cannot serve a call."""
-    query, value = arrays["query"], arrays["value"]
-    if found := _core.dtype_obstacle(query.dtype):
-        return found
-    if any(jax.export.is_symbolic_dim(size) for size in (*query.shape[-3:], *value.shape[-2:])):
+def obstacle(arrays: Mapping[str, ShapedArray], **_: Any) -> _core.Obstacle | None:
+    """The kernel and its workspace follow from these sizes, so they must be known."""
+    if any(map(jax.export.is_symbolic_dim, (*arrays["query"].shape[-3:], *arrays["value"].shape[-2:]))):
         return _core.Obstacle("a length or a head dimension is symbolic", "Keep only batch axes symbolic")
-    head_dim = max(query.shape[-1], value.shape[-1])
-    if head_dim > HEAD_DIMS[-1]:
-        return _core.Obstacle(
-            f"the head dimension is {head_dim}", f"The kernels take at most {HEAD_DIMS[-1]}"
-        )
-    if any(OPERANDS[name].broadcasts for name in arrays) and query.ndim - 4 > MAX_BROADCAST_BATCH_AXES:
-        return _core.Obstacle(
-            f"a bias or mask comes with {query.ndim - 4} batch axes",
-            f"Merge some: the kernels take at most {MAX_BROADCAST_BATCH_AXES}",
-        )
-    return _core.missing_kernel(f"attention_{direction}", f"{query.dtype.name}/d{_kernel_dim(arrays)}")
+    return None
 
 
-def forward(arrays: Arrays, *, options: Options, **_: Any) -> Arrays:
+def forward(arrays: Arrays, *, launch: Launch, options: Options, **_: Any) -> Arrays:
     operands = _operands(arrays)
     query = operands["query"]
     types = {
         "out": jax.ShapeDtypeStruct((*query.shape[:-1], operands["value"].shape[-1]), query.dtype),
         **dict.fromkeys(("row_max", "row_sum"), jax.ShapeDtypeStruct(query.shape[:-1], jnp.float32)),
-        "scratch": _workspace(operands, backward=False),
     }
-    results = _FORWARD(operands, types, batch_rank=query.ndim - 3, **_attributes(options))
+    results = _FORWARD(launch, operands, types, batch_shape=query.shape[:-3], **_attributes(options))
+    for gpu in dispatch.gpus():
+        if gpu.capability // 10 == 10:
+            dispatch.suggest_cudnn_once(gpu)
     return results | {"out": results["out"][..., : arrays["value"].shape[-1]]}
 
 
-def backward(arrays: Arrays, *, options: Options, term_gradients: TermGradients, **_: Any) -> Arrays:
+def backward(
+    arrays: Arrays, *, launch: Launch, options: Options, term_gradients: TermGradients, **_: Any
+) -> Arrays:
     operands = _operands(arrays)
     names = ("query", "key", "value")
     types: dict[str, Any] = {f"d_{name}": operands[name] for name in names}
@@ -67,19 +56,14 @@ def backward(arrays: Arrays, *, options: Options, term_gradients: TermGradients,
         # The kernel sums with atomics, in no fixed order. For a reproducible result, XLA sums instead.
         shape = gradient_shape(arrays, name, () if options.reproducible else summed_axes)
         types[f"d_{name}"] = jax.ShapeDtypeStruct(shape, jnp.float32)
-    types["scratch"] = _workspace(operands, backward=True)
     attributes = {**_attributes(options), "reproducible": options.reproducible}
-    results = _BACKWARD(operands, types, batch_rank=arrays["query"].ndim - 3, **attributes)
+    results = _BACKWARD(launch, operands, types, batch_shape=arrays["query"].shape[:-3], **attributes)
 
     gradients = {f"d_{name}": results[f"d_{name}"][..., : arrays[name].shape[-1]] for name in names}
     for name, summed_axes in term_gradients:
         x = results[f"d_{name}"]
         gradients[f"d_{name}"] = x.sum(summed_axes, keepdims=True) if options.reproducible else x
     return gradients
-
-
-def _kernel_dim(arrays: Mapping[str, Any]) -> int:
-    return next(dim for dim in HEAD_DIMS if dim >= max(arrays["query"].shape[-1], arrays["value"].shape[-1]))
 
 
 def _operands(arrays: Arrays) -> Arrays:
@@ -96,15 +80,6 @@ def _operands(arrays: Arrays) -> Arrays:
         rank = jnp.vectorize(jnp.searchsorted, signature="(n),(t)->(t)")
         operands |= {name: rank(ordered, x).astype(jnp.int32) for name, x in ids.items()}
     return operands
-
-
-def _workspace(operands: Arrays, backward: bool) -> jax.ShapeDtypeStruct:
-    *leading, heads_per_kv, rows, _ = operands["query"].shape
-    columns = operands["key"].shape[-2]
-    size = _core.extension.module.attention_scratch_words(
-        backward, heads_per_kv, rows, columns, _kernel_dim(operands)
-    )
-    return jax.ShapeDtypeStruct((*leading, size), jnp.int32)
 
 
 def _attributes(options: Options) -> dict[str, Any]:

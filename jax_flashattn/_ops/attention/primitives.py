@@ -12,9 +12,9 @@ from ... import _core
 from ..._core import Arrays, autodiff
 from ..._core.autodiff import Types
 from ..._core.precision import accumulator_dtype
-from . import cuda, portable, softmax
+from . import cuda, portable, samples, softmax
 from .operands import OPERANDS
-from .problem import TermGradients, gradient_shape, is_empty
+from .problem import Options, TermGradients, gradient_shape, is_empty
 from .tiles import GPU_BLOCK_SIZE
 
 
@@ -44,6 +44,15 @@ def _backward_types(arrays: Types, *, term_gradients: TermGradients, **_: Any) -
     return types
 
 
+def _backward_samples(arrays: Arrays, *, options: Options, **_: Any) -> list[Arrays]:
+    """With the forward pass's own results, so that the weights are probabilities."""
+    inputs = {
+        name: x for name, x in arrays.items() if name not in ("out", "row_max", "row_sum", "d_out", "d_lse")
+    }
+    changes = samples.full_and_short(arrays)
+    return [{**x, **forward({**inputs, **x}, implementation=None, options=options)} for x in changes]
+
+
 _operator = functools.partial(
     _core.Operator, function="dot_product_attention", table=OPERANDS, is_empty=is_empty
 )
@@ -54,7 +63,9 @@ forward = _operator(
     portable=portable.forward,
     portable_on_cuda=functools.partial(portable.forward, block_size=GPU_BLOCK_SIZE),
     kernel=cuda.forward,
-    obstacle=functools.partial(cuda.obstacle, "forward"),
+    obstacle=cuda.obstacle,
+    samples=samples.full_and_short,
+    comparable=portable.out_and_lse,  # row_max and row_sum depend on the blocks.
 )
 backward = _operator(
     "jfa_attention_backward",
@@ -62,7 +73,8 @@ backward = _operator(
     portable=portable.backward,
     portable_on_cuda=functools.partial(portable.backward, block_size=GPU_BLOCK_SIZE),
     kernel=cuda.backward,
-    obstacle=functools.partial(cuda.obstacle, "backward"),
+    obstacle=cuda.obstacle,
+    samples=_backward_samples,
 )
 # Makes out and lse from the forward pass's results, and carries their derivative. A custom_jvp would not do:
 # under a second derivative of a scan, JAX drops its rule, and the derivative silently becomes zero.

@@ -1,4 +1,4 @@
-"""The grouped products on the kernels: padding, workspace, and the calls into csrc/ffi/grouped_gemm.cc."""
+"""The grouped products on the kernels: padding, and the calls into csrc/ffi/grouped_gemm.cc."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
 
-from ..._core import Arrays, DType, Handler, Obstacle, dtype_obstacle, missing_kernel
+from ..._core import Arrays, DType, Handler, Launch, Obstacle
 from .activations import Activation
 from .operands import EPILOGUE
 
@@ -17,21 +17,10 @@ _WGRAD = Handler("jfa_grouped_outer_product")
 _ALIGNMENT = 8  # The kernels copy rows in runs of 16 bytes.
 
 
-def obstacle(
-    operands: Mapping[str, ShapedArray], *, out_dtype: jnp.dtype, precision: Any = None, **_: Any
-) -> Obstacle | None:
-    dtype = operands["lhs"].dtype
-    if found := dtype_obstacle(dtype):
-        return found
-    if out_dtype not in (dtype, jnp.float32):
-        return Obstacle(
-            f"preferred_element_type is {out_dtype.name} for {dtype.name} inputs",
-            f"Ask for {dtype.name} or float32",
-        )
+def obstacle(operands: Mapping[str, ShapedArray], *, precision: Any = None, **_: Any) -> Obstacle | None:
     if getattr(precision, "accumulation_type", None) == jnp.float64:
         return Obstacle(f"precision is {precision}, which sums in float64", "The kernels sum in float32")
-    # One dtype's kernels are built all together or not at all.
-    return missing_kernel("grouped_gemm", f"{dtype.name}/product")
+    return None
 
 
 def _aligned(size: int) -> int:
@@ -49,15 +38,9 @@ def _resize(x: jax.Array, axis: int, size: int, parts: int = 1) -> jax.Array:
     return x.reshape(*before, parts * size, *after)
 
 
-def _plan(batch: tuple[int, ...], num_groups: int) -> jax.ShapeDtypeStruct:
-    """The workspace for `Plan` in csrc/grouped_gemm/schedule.h."""
-    return jax.ShapeDtypeStruct((*batch, 2 * num_groups + 3), jnp.int32)
-
-
-def product(operands: Arrays, **params: Any) -> Arrays:
+def product(operands: Arrays, *, launch: Launch, **params: Any) -> Arrays:
     activation: Activation = params["activation"]
     lhs, rhs = operands["lhs"], operands["rhs"]
-    batch, num_groups = lhs.shape[:-2], rhs.shape[-3]
     depth_axis, column_axis = (-1, -2) if params["transpose_rhs"] else (-2, -1)
 
     parts = 2 if activation == "swiglu" else 1
@@ -77,20 +60,21 @@ def product(operands: Arrays, **params: Any) -> Arrays:
         for name, count in result_parts.items()
     }
     results = _PRODUCT(
+        launch,
         padded,
-        types | {"plan": _plan(batch, num_groups)},
-        batch_rank=len(batch),
+        types,
+        batch_shape=lhs.shape[:-2],
         activation=activation or "none",
         transpose_rhs=params["transpose_rhs"],
     )
     return {name: _resize(results[name], -1, columns, count) for name, count in result_parts.items()}
 
 
-def wgrad(operands: Arrays, *, num_groups: int, out_dtype: jnp.dtype, **_: Any) -> Arrays:
+def wgrad(operands: Arrays, *, launch: Launch, num_groups: int, out_dtype: jnp.dtype, **_: Any) -> Arrays:
     lhs, rhs = operands["lhs"], operands["rhs"]
     batch, rows, columns = lhs.shape[:-2], lhs.shape[-1], rhs.shape[-1]
 
     padded = {**operands, "lhs": _resize(lhs, -1, _aligned(rows)), "rhs": _resize(rhs, -1, _aligned(columns))}
     out = jax.ShapeDtypeStruct((*batch, num_groups, _aligned(rows), _aligned(columns)), out_dtype)
-    results = _WGRAD(padded, {"out": out, "plan": _plan(batch, num_groups)}, batch_rank=len(batch))
+    results = _WGRAD(launch, padded, {"out": out}, batch_shape=batch)
     return {"out": results["out"][..., :rows, :columns]}

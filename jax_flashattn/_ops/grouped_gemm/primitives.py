@@ -20,7 +20,7 @@ from jax.core import ShapedArray
 from ..._core import Arrays, Operator, autodiff, result_like, vary_together
 from ..._core.autodiff import Types
 from ..._core.precision import accumulator_dtype
-from . import cuda, portable
+from . import cuda, portable, samples
 from .activations import ACTIVATIONS, Activation
 from .groups import Groups
 from .operands import OPERANDS, WGRAD_OPERANDS
@@ -71,6 +71,7 @@ PRODUCT = Operator(
     obstacle=cuda.obstacle,
     is_empty=_product_is_empty,
     has_weights=True,
+    samples=samples.even_and_skewed,
 )
 
 WGRAD = Operator(
@@ -83,6 +84,7 @@ WGRAD = Operator(
     obstacle=cuda.obstacle,
     is_empty=_wgrad_is_empty,
     has_weights=True,
+    samples=samples.even_and_skewed,
 )
 
 

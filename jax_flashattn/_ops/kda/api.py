@@ -64,9 +64,10 @@ def chunk_kda(
     restarts = segment_restarts(segment_ids, batch, length)
 
     obstacle = cuda.type_obstacle(inputs)
-    if obstacle:
+    is_portable = obstacle is not None or implementation == "xla"
+    if is_portable:
         restarts = report_fallback("chunk_kda", obstacle, implementation, restarts)
-    if obstacle or segment_ids is not None:
+    if is_portable or segment_ids is not None:
         inputs["g"] = jnp.where(restarts[:, :, None, None], portable.FORGET, inputs["g"])
 
     # A GPU's default is TF32, whose errors add up along a row when keys repeat.
@@ -74,7 +75,7 @@ def chunk_kda(
     params = {"implementation": implementation, "precision": precision}
 
     # What cannot reach the kernels skips the primitives, and so has derivatives of every order.
-    if obstacle or implementation == "xla":
+    if is_portable:
         results = portable.chunk_kda(**vary_together({**inputs, "scale": factor}), precision=precision)
     else:  # The kernels take a constant scale. A traced one corrects their output.
         results = _through_primitives(inputs, scale=key_dim**-0.5 if constant is None else constant, **params)

@@ -1,18 +1,17 @@
 """The calls to the CUDA handlers in csrc/ffi/kda.cc, and when they can serve."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 
 from ... import _core
-from ..._core import Arrays
+from ..._core import Arrays, Launch, extension, planner
 from .operands import OPERANDS, inputs_of
 
-HEAD_DIMS = (64, 128)
-CHUNK = 32
+HEAD_DIMS = extension.head_dims("kda_forward")
 
 # In memory these keep the caller's order, so the transposes around a call are free.
 _MEMORY_ORDER = {
@@ -25,31 +24,29 @@ _FORWARD = _core.Handler("jfa_kda_forward", _MEMORY_ORDER)
 _BACKWARD = _core.Handler("jfa_kda_backward", _MEMORY_ORDER)
 
 
-def type_obstacle(arrays: Mapping[str, Any]) -> _core.Obstacle | None:
-    """Why no build could serve this `q` and `v`."""
-    if found := _core.dtype_obstacle(arrays["q"].dtype):
-        return found
-    if (dim := _head_dim(arrays)) > HEAD_DIMS[-1]:
-        return _core.Obstacle(f"the head dimension is {dim}", f"The kernels take at most {HEAD_DIMS[-1]}")
-    return None
+def type_obstacle(arrays: Arrays) -> _core.Obstacle | None:
+    """Why no build could serve the dtype and the head dimensions of this `q` and `v`."""
+    return _type_obstacle(arrays["q"].dtype, _head_dim(arrays))
 
 
-def obstacle(direction: str, arrays: Mapping[str, Any], **_: Any) -> _core.Obstacle | None:
-    """Every reason why the "forward" or "backward" kernels cannot serve a call."""
-    return type_obstacle(arrays) or _core.missing_kernel(
-        f"kda_{direction}", f"{arrays['q'].dtype.name}/d{_kernel_dim(arrays)}"
-    )
+@functools.cache
+def _type_obstacle(dtype: jnp.dtype, dim: int) -> _core.Obstacle | None:
+    token = {
+        **dict.fromkeys("qkv", jax.ShapeDtypeStruct((1, 1, dim), dtype)),
+        "g": jax.ShapeDtypeStruct((1, 1, dim), jnp.float32),
+        "beta": jax.ShapeDtypeStruct((1, 1), jnp.float32),
+    }
+    return planner.obstacle_in_any_build(forward, token, scale=1.0)
 
 
-def forward(arrays: Arrays, *, scale: float, **_: Any) -> Arrays:
+def forward(arrays: Arrays, *, launch: Launch, scale: float, **_: Any) -> Arrays:
     operands, dim = _widened(arrays), _kernel_dim(arrays)
     v = operands["v"]
     types: dict[str, Any] = {
         "out": v,
         "final_state": jax.ShapeDtypeStruct((*v.shape[:-2], dim, dim), jnp.float32),
-        "matrices": _for_each_chunk(v, 3, CHUNK, CHUNK),
     }
-    results = _FORWARD(operands, types, batch_rank=v.ndim - 2, scale=scale)
+    results = _FORWARD(launch, operands, types, batch_shape=v.shape[:-2], scale=scale)
     key_dim, value_dim = arrays["q"].shape[-1], arrays["v"].shape[-1]
     return {
         "out": results["out"][..., :value_dim],
@@ -57,16 +54,10 @@ def forward(arrays: Arrays, *, scale: float, **_: Any) -> Arrays:
     }
 
 
-def backward(arrays: Arrays, *, scale: float, **_: Any) -> Arrays:
-    operands, dim = _widened(arrays), _kernel_dim(arrays)
-    v, inputs = operands["v"], inputs_of(arrays)
-    types: dict[str, Any] = {
-        **{f"d_{name}": operands[name] for name in inputs},
-        "matrices": _for_each_chunk(v, 3, CHUNK, CHUNK),
-        **dict.fromkeys(("errors", "d_writes"), _for_each_chunk(v, CHUNK, dim)),
-        **dict.fromkeys(("states", "d_states"), _for_each_chunk(v, dim * dim, dtype=jnp.bfloat16)),
-    }
-    results = _BACKWARD(operands, types, batch_rank=v.ndim - 2, scale=scale)
+def backward(arrays: Arrays, *, launch: Launch, scale: float, **_: Any) -> Arrays:
+    operands, inputs = _widened(arrays), inputs_of(arrays)
+    types = {f"d_{name}": operands[name] for name in inputs}
+    results = _BACKWARD(launch, operands, types, batch_shape=arrays["v"].shape[:-2], scale=scale)
     return {
         f"d_{name}": jax.lax.slice(results[f"d_{name}"], [0] * x.ndim, x.shape) for name, x in inputs.items()
     }
@@ -77,7 +68,8 @@ def _head_dim(arrays: Mapping[str, Any]) -> int:
 
 
 def _kernel_dim(arrays: Mapping[str, Any]) -> int:
-    return next(dim for dim in HEAD_DIMS if dim >= _head_dim(arrays))
+    """The planner refuses one that is beyond all rows."""
+    return next((dim for dim in HEAD_DIMS if dim >= _head_dim(arrays)), _head_dim(arrays))
 
 
 def _widened(arrays: Arrays) -> Arrays:
@@ -89,7 +81,3 @@ def _widened(arrays: Arrays) -> Arrays:
         return jnp.pad(x, [(0, 0)] * kept + [(0, dim - size) for size in x.shape[kept:]])
 
     return {name: widen(name, x) for name, x in arrays.items()}
-
-
-def _for_each_chunk(v: jax.Array, *shape: int, dtype: DTypeLike = jnp.float32) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct((*v.shape[:-2], -(-v.shape[-2] // CHUNK), *shape), dtype)

@@ -35,14 +35,12 @@ forward = _operator(
     result_types=_forward_types,
     portable=portable.forward,
     kernel=cuda.forward,
-    obstacle=functools.partial(cuda.obstacle, "forward"),
 )
 _backward = _operator(
     "jfa_kda_backward",
     result_types=_backward_types,
     portable=portable.backward,
     kernel=cuda.backward,
-    obstacle=functools.partial(cuda.obstacle, "backward"),
 )
 
 

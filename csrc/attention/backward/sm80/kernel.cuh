@@ -1,4 +1,4 @@
-// The backward kernel. A thread block owns a tile of keys, and blocks of queries stream past it:
+// The sm80 family's fused backward kernel. A CTA owns a tile of keys, and blocks of queries stream past it:
 //
 //   P^T  = exp(K Q^T - lse)            dV  += P^T dO
 //   dS^T = P^T * (V dO^T - delta)      dK  += dS^T Q         dQ^T += K^T dS^T
@@ -11,24 +11,41 @@
 
 #include "arch/sm80/mma.cuh"
 #include "attention/backward/dkv_epilogue.cuh"
+#include "attention/backward/dq_accumulator.cuh"
 #include "attention/backward/dq_semaphore.cuh"
 #include "attention/backward/scores.cuh"
+#include "attention/config.cuh"
 #include "attention/sm80/head_rows.cuh"
 
 namespace jfa::attention::sm80 {
 
-template <class Config>
+// At dimension 256 dK and dV do not both fit in registers, and take a kernel each. dQ comes with dK.
+enum class Gradients { kAll, kDqAndDk, kDv };
+
+template <class Entry, Gradients Makes>
 class Backward {
+  using Config = RowConfig<Entry>;
   using Element = typename Config::Element;
-  static constexpr int kDim = Config::kDim, kWarps = Config::kWarps, kSlices = Config::kSlices;
-  static constexpr int kQueries = Config::kBlockQueries, kStrip = Config::kStripQueries;
+  using Accumulator = DqAccumulator<Config::kDim, PieceOrder::kByValue>;
+  static constexpr bool kMakesDk = Makes != Gradients::kDv, kMakesDv = Makes != Gradients::kDqAndDk;
   static constexpr bool kGeneral = Config::kGeneral;
-  static constexpr bool kMakesDk = Config::kMakesDk, kMakesDv = Config::kMakesDv;
-  static_assert(kQueries <= 64);
+  static constexpr int kDim = Config::kDim, kKeys = Entry::kRow.tile_keys,
+                       kQueries = Entry::kRow.block_queries;
+  static constexpr int kWarps = Entry::kRow.warps,
+                       kSlices = kKeys / (kWarps * kWarpRows);  // Of a warp's keys.
+  static constexpr int kStrip = kMakesDk ? Entry::kRow.strip_queries : kQueries;
+  // A warp needs only its own values. The plain kernels have no shared memory left for them, and the general
+  // ones no registers.
+  static constexpr bool kValuesInRegisters = !kGeneral;
   using Position = QueryPosition<kQueries>;
 
+  static_assert(Entry::kRow.kind == BackwardRow::Kind::kFused);
+  static_assert(kKeys == kWarps * kSlices * kWarpRows && kKeys % 64 == 0 && kKeys <= 64 * kMaxConsumers);
+  static_assert(kQueries <= 64 && kQueries % kStrip == 0, "A row of `d_scores` holds a block.");
+
  public:
-  static constexpr int kThreads = kWarps * kWarpThreads, kKeys = kWarps * kSlices * kWarpRows;
+  static constexpr int kThreads = kWarps * kWarpThreads;
+  static constexpr int kCtasPerMultiprocessor = ctas_per_multiprocessor(Entry::kRow);
 
   struct Arguments {
     BackwardParams params;
@@ -38,7 +55,7 @@ class Backward {
 
   struct Shared {
     SharedMatrix<Element, kKeys, kDim> keys;
-    std::conditional_t<Config::kValuesInRegisters, std::monostate, SharedMatrix<Element, kKeys, kDim>> values;
+    std::conditional_t<kValuesInRegisters, std::monostate, SharedMatrix<Element, kKeys, kDim>> values;
     SharedMatrix<Element, kQueries, kDim> queries[2], d_out;
     SharedMatrix<Element, kKeys, 64> d_scores;
     QueryStatistics<kQueries> statistics[2];
@@ -48,9 +65,9 @@ class Backward {
 
   __device__ static void describe_tile(const Arguments& args, Shared& shared) {
     const Problem& problem = args.params.problem;
-    // Tiles that wait for each other must start in order, which the hardware does not promise for blocks.
+    // Tiles that wait for each other must start in order, which the hardware does not promise for CTAs.
     const bool ordered = kMakesDk && args.params.reproducible;
-    const int index = ordered ? atomicAdd(args.workspace.claimed_tiles, 1) : blockIdx.x;
+    const int index = ordered ? atomicAdd(args.workspace.claimed_dk_tiles, 1) : blockIdx.x;
     Tile tile = args.schedule.tile(problem, args.workspace.segment_ranges, index);
     tile.find_unmasked(kKeys / 64, Range::everything());
     if constexpr (kGeneral) {
@@ -76,7 +93,7 @@ class Backward {
     start_copying_rows(shared_.keys, problem_.key, problem_.key_dim);
     start_copying_queries(at, 0);
     start_copying_d_out(at);
-    if constexpr (!Config::kValuesInRegisters) {
+    if constexpr (!kValuesInRegisters) {
       start_copying_rows(shared_.values, problem_.value, problem_.value_dim);
     } else if constexpr (kMakesDk) {
       load_values();
@@ -93,14 +110,14 @@ class Backward {
 
       __syncthreads();  // dS is whole, and every warp has finished with dO.
       if (steps_left > 1) start_copying_d_out(next);
-      if constexpr (kMakesDk) add_query_gradient(at);
+      if constexpr (kMakesDk) add_dq(at);
       at = next;
       stage ^= 1;
     } while (--steps_left > 0);
 
     if constexpr (kMakesDk) {
       store<KeyGradient::kKey>(d_key_, kGeneral ? scale_of(problem_, tile_) : problem_.scale);
-      if (args_.params.reproducible) order().finish();
+      if (args_.params.reproducible) semaphore().finish();
     }
     if constexpr (kMakesDv) store<KeyGradient::kValue>(d_value_, dropout_gain<Config::kDropout>(problem_));
   }
@@ -133,7 +150,7 @@ class Backward {
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice) offsets.subtract_from(weights[slice], problem_.scale);
     }
-    if constexpr (kMakesDk && Config::kValuesInRegisters) {
+    if constexpr (kMakesDk && kValuesInRegisters) {
       add_product<kDim>(d_scores, values_, shared_.d_out.rows(strip));
     } else if constexpr (kMakesDk) {
       add_product<kDim>(d_scores, shared_.values.rows(first_key(0)), shared_.d_out.rows(strip));
@@ -168,16 +185,16 @@ class Backward {
     }
   }
 
-  // The warps divide dQ^T, [dimension, query], into patches, and add them to the float32 sums in scratch.
-  __device__ __forceinline__ void add_query_gradient(Position at) {
+  // The warps divide dQ^T, [dimension, query], into patches, and add them to the accumulator.
+  __device__ __forceinline__ void add_dq(Position at) {
     constexpr int kPatchSlices = kDim == 256 || kDim * kQueries < kWarps * 32 * 32 ? 1 : 2;
     constexpr int kPatchRows = kPatchSlices * kWarpRows, kPatchQueries = smaller(kQueries, 32);
     constexpr int kPatchesAcross = kQueries / kPatchQueries;
     constexpr int kPatchesPerWarp = kDim / kPatchRows * kPatchesAcross / kWarps;
     if (args_.params.reproducible && at.query_head == 0) {
       if (at.first_query + kQueries != tile_.columns_end)
-        order().announce_added_from(at.first_query + kQueries);
-      order().wait_to_add_from(at.first_query);
+        semaphore().announce_added_from(at.first_query + kQueries);
+      semaphore().wait_to_add_from(at.first_query);
     }
 
 #pragma unroll 1
@@ -188,12 +205,10 @@ class Backward {
       add_product<kKeys>(d_query, shared_.keys.columns(row), shared_.d_scores.columns(query));
 #pragma unroll
       for (int slice = 0; slice < kPatchSlices; ++slice) {
-        const int64_t band = at.head(problem_, tile_) * (kDim / kWarpRows) + row / kWarpRows + slice;
         const int slot = tile_.slot_shift + at.first_query + query;
-        float* sums = args_.workspace.d_query + (band * slot_count(problem_.queries) + slot) * kWarpRows;
-#pragma unroll
-        for (int j = 0; j < kPatchQueries / 2; ++j)
-          add_atomically(sums + lane_index() + j * kWarpThreads, d_query[slice].values[j]);
+        Accumulator::add(Accumulator(problem_, args_.workspace)
+                             .address(at.head(problem_, tile_), row / kWarpRows + slice, slot),
+                         d_query[slice]);
       }
     }
   }
@@ -251,7 +266,7 @@ class Backward {
   // Of one of this warp's slices, within the tile.
   __device__ unsigned first_key(int slice) const { return (warp_ * kSlices + slice) * kWarpRows; }
 
-  __device__ DqSemaphore<kWarps> order() const {
+  __device__ DqSemaphore<kWarps> semaphore() const {
     return {problem_, args_.schedule, args_.workspace, tile_, warp_};
   }
 

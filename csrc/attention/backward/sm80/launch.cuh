@@ -1,29 +1,34 @@
+// The kernels of one backward call on the sm80 family, in order.
 #pragma once
 
+#include "attention/backward/convert.cuh"
 #include "attention/backward/prepare.cuh"
 #include "attention/backward/sm80/kernel.cuh"
-#include "attention/sm80/config.cuh"
 #include "attention/sm80/frame.cuh"
 
 namespace jfa::attention::sm80 {
 
-// `Config` makes d_query and d_key. If it does not make d_value too, a pass before it does.
-template <class Config>
-cudaError_t launch_backward(const BackwardParams& params, cudaStream_t stream) {
-  using Kernel = Backward<Config>;
-  const Problem& p = params.problem;
-  int resident;
-  JFA_RETURN_IF_ERROR(count_resident_ctas<Kernel>(resident));
-  const BackwardSchedule schedule(p, Kernel::kKeys, Config::kBlockQueries, resident, params.reproducible);
-  const auto workspace = lay_out_workspace<BackwardWorkspace>(params.workspace, p, Config::kDim);
+template <class Entry>
+cudaError_t launch_backward(const BackwardParams& params, const Plan& plan, cudaStream_t stream) {
+  using Config = RowConfig<Entry>;
+  using enum Gradients;
+  constexpr BackwardRow row = Entry::kRow;
+  constexpr PieceOrder kOrder = PieceOrder::kByValue;
+  const int head_splits = plan.setting("head_splits");
+  const BackwardSchedule schedule(params.problem, row.tile_keys, row.block_queries,
+                                  plan.multiprocessors * ctas_per_multiprocessor(row), head_splits,
+                                  params.reproducible);
+  const auto workspace = lay_out<BackwardWorkspace>(params.workspace, params, row, head_splits);
 
-  JFA_RETURN_IF_ERROR(launch_before_backward<Config>(params, schedule, DqUpkeep{}, workspace, stream));
-  if constexpr (!Config::kMakesDv) {
-    JFA_RETURN_IF_ERROR(launch_attention<Backward<DvConfig<Config>>>({params, schedule, workspace}, stream));
+  JFA_RETURN_IF_ERROR(launch_prepare<Config, kOrder>(params, schedule, {}, workspace, stream));
+  if constexpr (Config::kDim < 256) {
+    JFA_RETURN_IF_ERROR(launch_attention<Backward<Entry, kAll>>({params, schedule, workspace}, stream));
+  } else {
+    JFA_RETURN_IF_ERROR(launch_attention<Backward<Entry, kDv>>({params, schedule, workspace}, stream));
+    JFA_RETURN_IF_ERROR(launch_attention<Backward<Entry, kDqAndDk>>({params, schedule, workspace}, stream));
   }
-  JFA_RETURN_IF_ERROR(launch_attention<Kernel>({params, schedule, workspace}, stream));
-  return launch_after_backward<Config, PieceOrder::kByValue>(params, schedule, DqUpkeep{}, workspace, false,
-                                                             stream);
+  JFA_RETURN_IF_ERROR(launch_convert_dq<Config, kOrder>(params, schedule, {}, workspace, false, stream));
+  return launch_convert_dkv<Config>(params, schedule, workspace, false, stream);
 }
 
 }  // namespace jfa::attention::sm80

@@ -1,27 +1,47 @@
-// Makes d_query in a pass of its own. Each compute warpgroup has 64 queries of a tile, and blocks of keys
-// stream past them:
+// The first kernel of the two-kernel backward pass: dQ. Each consumer has 64 queries of a tile, and blocks of
+// keys stream past them:
 //
 //   P = exp(Q K^T - lse)      dS = P * (dO V^T - delta)      dQ += dS K
 //
-// The backward kernel then needs the first two products again. But dQ stays in registers, and where queries
-// see few keys, its sums in global memory cost more than that. This pass also finds delta for the other.
+// dkv_kernel.cuh then needs the first two products again. But dQ stays in registers, and where queries see
+// few keys, its accumulator in global memory costs more than that. This kernel also finds delta for the
+// other.
+//
+//   Barrier           Filled by   Waited for by         Released by the consumers
+//   tiles             scheduler   producer, consumers   once the tile's dQ is stored
+//   row_pipelines[c]  producer    consumer c            after the tile's last Q K^T; it carries Q and dO
+//   pipeline          producer    consumers             after an item's last product, or at once if not
+//   needed
+//
+// A tile's items are each consumer's rows of `out`, and then the values and the keys of each block. The
+// scheduler waits until the producer nears the end of a tile. The spare warps are idle.
 #pragma once
 
+#include "attention/schedule/forward.h"
 #include "attention/score/mask.cuh"
 #include "attention/score/softmax.cuh"
 #include "attention/sm90/frame.cuh"
+#include "attention/workspace.h"
 
 namespace jfa::attention::sm90 {
 
-template <class Config>
+template <class Entry>
 class DqKernel {
+  using Config = RowConfig<Entry>;
   using Element = typename Config::Element;
-  static constexpr int kDim = Config::kDim, kStages = Config::kStages;
+  static constexpr int kDim = Config::kDim, kStages = Entry::kRow.dq_stages;
   using Rows = SharedMatrix<Element, kWgmmaRows, kDim>;
 
+  static_assert(Config::kFeatures == Features::kPlain, "It applies neither score terms nor dropout.");
+  static_assert(kStages >= 3, "A step holds its values and keys, and the keys of the step before.");
+  static_assert(Entry::kRow.dq_tile_queries % kWgmmaRows == 0 &&
+                    2 * Entry::kRow.dq_tile_queries >= kSlotMargin + 7,
+                "A tile's threads fill the margin in front of the slots, one slot each.");
+
  public:
-  static constexpr int kConsumers = Config::kConsumers, kWarps = kConsumers * kWarpgroupWarps,
-                       kKeys = kWgmmaRows;
+  static constexpr int kConsumers = Entry::kRow.dq_tile_queries / kWgmmaRows,
+                       kWarps = kConsumers * kWarpgroupWarps;
+  static constexpr int kKeys = kWgmmaRows;
   static constexpr int kProducerRegisters = kConsumers == 2 ? 24 : 32;
 
   struct Arguments {
@@ -33,12 +53,11 @@ class DqKernel {
 
   struct Shared {
     Rows queries[kConsumers], d_outs[kConsumers];
-    Rows
-        blocks[kStages];  // For each tile: every warpgroup's rows of `out`, and then values and keys in turn.
-    typename Config::RowWriter writers[kWarps];
+    Rows blocks[kStages];
+    RowWriterFor<kDim> writers[kWarps];
     Pipeline<1> row_pipelines[kConsumers];
     Pipeline<kStages> pipeline;
-    TileQueue tiles;
+    TileQueue<Tile> tiles;
 
     __device__ void init() {
       for (auto& row_pipeline : row_pipelines) row_pipeline.init(kWarpgroupWarps);
@@ -50,7 +69,7 @@ class DqKernel {
   __device__ static void schedule(const Arguments& args, Shared& shared) {
     const Problem& problem = args.params.problem;
     shared.tiles.template fill<true>(
-        args.schedule.order.count(), args.workspace.claimed_tiles + 2,
+        args.schedule.order.count(), args.workspace.claimed_dq_tiles,
         [&](int index, Tile& tile) {
           tile = args.schedule.tile(problem, args.workspace.segment_ranges, index);
           tile.find_unmasked(kConsumers, {0, problem.queries});
@@ -64,7 +83,7 @@ class DqKernel {
         });
   }
 
-  __device__ static void load(const Arguments& args, Shared& shared) {
+  __device__ static void produce(const Arguments& args, Shared& shared) {
     uint32_t item = 0;
     for (uint32_t number = 0; shared.tiles.wait(number); shared.tiles.release_alone(number++)) {
       const Tile& tile = shared.tiles[number];
@@ -127,7 +146,7 @@ class DqKernel {
     shared_.row_pipelines[consumer_].release(number_);
     wait_wgmma<0>(d_query_, packed_d_scores_);
     shared_.pipeline.release(item_ - 1);
-    store_query_gradient();
+    store_dq();
   }
 
   // Leaves dQ's product running.
@@ -180,7 +199,7 @@ class DqKernel {
     }
   }
 
-  // out . d_out is the diagonal of one more product. Leaves the statistics in scratch as well.
+  // out . d_out is the diagonal of one more product. Leaves the statistics in the workspace as well.
   __device__ __forceinline__ void finish_statistics() {
     Fragment<kWgmmaRows> products;
     skip_items(consumer_);
@@ -217,7 +236,7 @@ class DqKernel {
     if (tile_.position == 0 && margin_slot < shift) save(margin_slot, 0, INFINITY, 0);
   }
 
-  __device__ __forceinline__ void store_query_gradient() {
+  __device__ __forceinline__ void store_dq() {
     const int width = problem_.key_dim, token_stride = problem_.heads() * width;
     Element* head = static_cast<Element*>(args_.params.d_query) +
                     int64_t{tile_.batch} * problem_.queries * token_stride +
@@ -245,7 +264,7 @@ class DqKernel {
   Shared& shared_;
   const Tile& tile_;
   const int warp_, consumer_;
-  const uint32_t number_;  // Tiles and the ring's items are counted over the block's life.
+  const uint32_t number_;  // Tiles and items are counted over the CTA's life.
   uint32_t& item_;
   RowStatistics rows_[2];
   float d_lse_[2], offset_[2], lse_[2], delta_[2];

@@ -1,38 +1,42 @@
+// The kernels of one backward call on Hopper, in order. Each may start while the one before it drains.
 #pragma once
 
+#include "attention/backward/convert.cuh"
 #include "attention/backward/prepare.cuh"
+#include "attention/backward/sm90/dkv_kernel.cuh"
 #include "attention/backward/sm90/dq_kernel.cuh"
+#include "attention/backward/sm90/dv_kernel.cuh"
 #include "attention/backward/sm90/fused_kernel.cuh"
-#include "attention/sm90/config.cuh"
 
 namespace jfa::attention::sm90 {
 
-template <class Config>
-cudaError_t launch_backward_pass(const BackwardParams& params, BackwardSchedule schedule,
-                                 const DqUpkeep& upkeep, const BackwardWorkspace& workspace,
-                                 int multiprocessors, cudaStream_t stream) {
-  using Kernel = Backward<Config>;
-  const Problem& p = params.problem;
-  schedule.block_columns = Config::kBlockQueries;
-  typename Kernel::Arguments args{params, schedule, upkeep, workspace, {}, {}, {}, {}};
+// `Kernel` makes dK. Where it does not make dV too, a DvKernel goes first.
+template <class Kernel>
+cudaError_t launch_key_tiles(KeyTileArguments args, const Plan& plan, cudaStream_t stream) {
+  using Config = typename Kernel::Config;
+  if constexpr (!Config::kMakesDv) {
+    using Dv = DvKernel<typename Config::Element, Config::kDim, Config::kFeatures>;
+    JFA_RETURN_IF_ERROR(launch_key_tiles<Dv>(args, plan, stream));
+  }
+  const Problem& p = args.params.problem;
+  constexpr int kQueries = Config::kBlockQueries;
+  args.schedule.block_columns = kQueries;
+  JFA_RETURN_IF_ERROR(make_rows_map(args.query, p.query, p.batch, p.queries, p.heads(), p.key_dim, kQueries));
   JFA_RETURN_IF_ERROR(
-      make_rows_map(args.query, p.query, p.batch, p.queries, p.heads(), p.key_dim, Config::kBlockQueries));
-  JFA_RETURN_IF_ERROR(make_rows_map(args.d_out, params.d_out, p.batch, p.queries, p.heads(), p.value_dim,
-                                    Config::kBlockQueries));
-  JFA_RETURN_IF_ERROR(make_rows_map(args.key, p.key, p.batch, p.keys, p.kv_heads, p.key_dim, Kernel::kKeys));
+      make_rows_map(args.d_out, args.params.d_out, p.batch, p.queries, p.heads(), p.value_dim, kQueries));
+  JFA_RETURN_IF_ERROR(make_rows_map(args.key, p.key, p.batch, p.keys, p.kv_heads, p.key_dim, kTileKeys));
   JFA_RETURN_IF_ERROR(
-      make_rows_map(args.value, p.value, p.batch, p.keys, p.kv_heads, p.value_dim, Kernel::kKeys));
-  return launch_attention<Kernel>(args, multiprocessors, true, stream);
+      make_rows_map(args.value, p.value, p.batch, p.keys, p.kv_heads, p.value_dim, kTileKeys));
+  return launch_attention<Kernel>(args, plan.multiprocessors, true, stream);
 }
 
-template <class Config>
-cudaError_t launch_dq(const BackwardParams& params, const BackwardWorkspace& workspace, int64_t zeroed_words,
-                      int multiprocessors, cudaStream_t stream) {
-  using Kernel = DqKernel<DqConfig<Config>>;
+template <class Entry>
+cudaError_t launch_dq(const BackwardParams& params, const BackwardWorkspace& workspace, const Plan& plan,
+                      cudaStream_t stream) {
+  using Kernel = DqKernel<Entry>;
   const Problem& p = params.problem;
-  typename Kernel::Arguments args{
-      params, {p, Kernel::kConsumers * kWgmmaRows, Kernel::kKeys, multiprocessors}, workspace, {}, {}, {}, {},
-      {}};
+  const ForwardSchedule schedule(p, Entry::kRow.dq_tile_queries, Kernel::kKeys, plan.multiprocessors);
+  typename Kernel::Arguments args{params, schedule, workspace, {}, {}, {}, {}, {}};
   JFA_RETURN_IF_ERROR(
       make_rows_map(args.query, p.query, p.batch, p.queries, p.heads(), p.key_dim, kWgmmaRows));
   JFA_RETURN_IF_ERROR(
@@ -42,56 +46,36 @@ cudaError_t launch_dq(const BackwardParams& params, const BackwardWorkspace& wor
   JFA_RETURN_IF_ERROR(make_rows_map(args.key, p.key, p.batch, p.keys, p.kv_heads, p.key_dim, Kernel::kKeys));
   JFA_RETURN_IF_ERROR(
       make_rows_map(args.value, p.value, p.batch, p.keys, p.kv_heads, p.value_dim, Kernel::kKeys));
-  JFA_RETURN_IF_ERROR(launch_find_segment_ranges(p, args.schedule, workspace.segment_ranges, stream));
-  JFA_RETURN_IF_ERROR(launch_zero(workspace.claimed_tiles, zeroed_words, stream));
-  return launch_attention<Kernel>(args, multiprocessors, true, stream);
+  JFA_RETURN_IF_ERROR(launch_find_segment_ranges(p, schedule, workspace.segment_ranges, stream));
+  JFA_RETURN_IF_ERROR(launch_zero(workspace.claimed_dk_tiles, workspace.zeroed_vectors, stream));
+  return launch_attention<Kernel>(args, plan.multiprocessors, true, stream);
 }
 
-// Makes d_value in a pass of its own if `Config` does not.
-template <class Config>
-cudaError_t launch_key_passes(const BackwardParams& params, const BackwardSchedule& schedule,
-                              const DqUpkeep& upkeep, const BackwardWorkspace& workspace, int multiprocessors,
-                              cudaStream_t stream) {
-  if constexpr (!Config::kMakesDv) {
-    JFA_RETURN_IF_ERROR(
-        launch_backward_pass<DvConfig<Config>>(params, schedule, upkeep, workspace, multiprocessors, stream));
-  }
-  return launch_backward_pass<Config>(params, schedule, upkeep, workspace, multiprocessors, stream);
-}
-
-template <class Config>
-bool suits_two_kernels(const BackwardParams& params) {
-  // It is also reproducible as it stands, which beats ordering the sums but for the narrowest heads.
-  return params.problem.typical_keys() <= Config::kMaxTwoKernelKeys ||
-         (params.reproducible && Config::kDim > 64);
-}
-
-template <class Config>
-cudaError_t launch_backward(const BackwardParams& params, cudaStream_t stream) {
+template <class Entry>
+cudaError_t launch_backward(const BackwardParams& params, const Plan& plan, cudaStream_t stream) {
+  using Config = RowConfig<Entry>;
+  constexpr BackwardRow row = Entry::kRow;
+  constexpr bool kFused = row.kind == BackwardRow::Kind::kFused;
   const Problem& p = params.problem;
-  int multiprocessors;
-  JFA_RETURN_IF_ERROR(count_multiprocessors(multiprocessors));
-  const bool split = Config::kHasTwoKernelForm && suits_two_kernels<Config>(params);
-  const BackwardSchedule schedule(p, Backward<Config>::kKeys, Config::kBlockQueries, multiprocessors,
-                                  params.reproducible, /*makes_query=*/!split);
-  const auto workspace = lay_out_workspace<BackwardWorkspace>(params.workspace, p, Config::kDim);
+  const int head_splits = plan.setting("head_splits");
+  const BackwardSchedule schedule(p, row.tile_keys, row.block_queries, plan.multiprocessors, head_splits,
+                                  /*ordered=*/kFused && params.reproducible);
+  const auto workspace = lay_out<BackwardWorkspace>(params.workspace, params, row, head_splits);
 
-  if constexpr (Config::kHasTwoKernelForm) {
-    if (split) {
-      JFA_RETURN_IF_ERROR(launch_dq<Config>(params, workspace, count_zeroed_words(schedule, workspace),
-                                            multiprocessors, stream));
-      JFA_RETURN_IF_ERROR(launch_find_segment_ranges(p, schedule, workspace.segment_ranges, stream));
-      JFA_RETURN_IF_ERROR(
-          launch_key_passes<DkvConfig<Config>>(params, schedule, {}, workspace, multiprocessors, stream));
-      return launch_convert_dkv<Config>(params, schedule, workspace, true, stream);
-    }
+  if constexpr (kFused) {
+    using Kernel = FusedKernel<Entry>;
+    constexpr PieceOrder kOrder = PieceOrder::kByThread;
+    const auto upkeep =
+        Kernel::kKeepsDq ? DqUpkeep::within_kernel(schedule.order, plan.multiprocessors) : DqUpkeep{};
+    JFA_RETURN_IF_ERROR(launch_prepare<Config, kOrder>(params, schedule, upkeep, workspace, stream));
+    JFA_RETURN_IF_ERROR(launch_key_tiles<Kernel>({params, schedule, upkeep, workspace}, plan, stream));
+    JFA_RETURN_IF_ERROR(launch_convert_dq<Config, kOrder>(params, schedule, upkeep, workspace, true, stream));
+  } else {
+    JFA_RETURN_IF_ERROR(launch_dq<Entry>(params, workspace, plan, stream));
+    JFA_RETURN_IF_ERROR(launch_find_segment_ranges(p, schedule, workspace.segment_ranges, stream));
+    JFA_RETURN_IF_ERROR(launch_key_tiles<DkvKernel<Entry>>({params, schedule, {}, workspace}, plan, stream));
   }
-  const auto upkeep = Config::kKeepsDq ? DqUpkeep::within_pass(schedule.order, multiprocessors) : DqUpkeep{};
-  JFA_RETURN_IF_ERROR(launch_before_backward<Config>(params, schedule, upkeep, workspace, stream));
-  JFA_RETURN_IF_ERROR(
-      launch_key_passes<Config>(params, schedule, upkeep, workspace, multiprocessors, stream));
-  return launch_after_backward<Config, PieceOrder::kByThread>(params, schedule, upkeep, workspace, true,
-                                                              stream);
+  return launch_convert_dkv<Config>(params, schedule, workspace, true, stream);
 }
 
 }  // namespace jfa::attention::sm90

@@ -1,11 +1,11 @@
-// Flash attention's forward pass, in its simplest fast form. docs/how-it-works.md leads up to this file.
+// Flash attention's forward pass, in its simplest fast form. docs/internals/how-it-works.md leads up to it.
 //
-// A thread block owns a tile of queries of one head. The keys and values that they see stream through shared
-// memory a block at a time, and the scores never leave the registers:
+// A CTA (thread block) owns a tile of queries of one head. The keys and values that they see stream through
+// shared memory a block at a time, and the scores never leave the registers:
 //
 //   for each block of keys K and values V:
 //       scores  = Q K^T, with -inf where hidden
-//       if a score has outgrown the reference m:  raise m, and scale `sum` and `out` down to match
+//       if a score is well above the row max m:  update m, and scale `sum` and `out` down to match
 //       weights = exp(scores - m)
 //       sum    += the weights of each row
 //       out    += weights V
@@ -16,31 +16,33 @@
 #pragma once
 
 #include "arch/sm80/mma.cuh"
+#include "attention/forward/config.cuh"
 #include "attention/forward/epilogue.cuh"
 #include "attention/sm80/head_rows.cuh"
 
 namespace jfa::attention::sm80 {
 
-template <class Config>
+template <class Entry>
 class Forward {
+  using Config = ForwardConfig<Entry>;
   using Element = typename Config::Element;
-  static constexpr int kDim = Config::kDim, kKeys = Config::kBlockKeys, kSlices = Config::kSlices;
+  static constexpr int kDim = Config::kDim, kQueries = Config::kTileQueries, kKeys = Config::kBlockKeys;
+  static constexpr int kWarps = Entry::kRow.warps, kSlices = kQueries / (kWarps * kWarpRows);
   static constexpr bool kGeneral = Config::kGeneral, kDecode = Config::kDecode;
+  static_assert(kQueries == kWarps * kSlices * kWarpRows);
 
  public:
-  static constexpr int kThreads = Config::kWarps * kWarpThreads;
-  static constexpr int kQueries = Config::kWarps * kSlices * kWarpRows;
-  static_assert(kQueries % 64 == 0 && kQueries / 64 <= kMaxConsumers &&
-                (!kDecode || kQueries == kDecodeRows));
+  static constexpr int kThreads = kWarps * kWarpThreads;
+  static constexpr int kCtasPerMultiprocessor = ctas_per_multiprocessor(Entry::kRow);
 
   struct Arguments {
     ForwardParams params;
-    std::conditional_t<kDecode, DecodeSchedule, ForwardSchedule> schedule;
+    typename Config::Schedule schedule;
     ForwardWorkspace workspace;
   };
 
   // One buffer each is enough: the values load while the keys are in use, and the next keys while the values
-  // are. That leaves room for a second block on the SM, whose products run under this one's softmax.
+  // are. That leaves room for a second CTA on the SM, whose products run under this one's softmax.
   struct Shared {
     SharedMatrix<Element, kQueries, kDim> queries;
     SharedMatrix<Element, kKeys, kDim> keys, values;
@@ -48,7 +50,7 @@ class Forward {
     HeadRows<Element> all_queries, all_keys, all_values;  // In global memory.
   };
 
-  // Which queries this block owns, and which keys they see. Blocks of keys that are wholly hidden, by a
+  // Which queries this CTA owns, and which keys they see. Blocks of keys that are wholly hidden, by a
   // causal mask say, are left out here and cost nothing.
   __device__ static void describe_tile(const Arguments& args, Shared& shared) {
     const Problem& problem = args.params.problem;
@@ -138,7 +140,7 @@ class Forward {
     }
   }
 
-  // The online softmax's correction. What was summed under the old reference shrinks by exp(old - new), and
+  // The online softmax's correction. What was summed under the old row max shrinks by exp(old - new), and
   // is then what it would have been under the new one all along.
   __device__ __forceinline__ void rescale_if_needed(Fragment<kKeys> (&scores)[kSlices]) {
 #pragma unroll

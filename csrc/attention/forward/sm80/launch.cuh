@@ -1,23 +1,20 @@
+// The kernels of one forward call on the sm80 family, in order.
 #pragma once
 
 #include "attention/decode/combine.cuh"
 #include "attention/forward/sm80/kernel.cuh"
 #include "attention/schedule/segment_ranges.cuh"
-#include "attention/sm80/config.cuh"
 #include "attention/sm80/frame.cuh"
 
 namespace jfa::attention::sm80 {
 
-template <class Config>
-cudaError_t launch_forward(const ForwardParams& params, cudaStream_t stream) {
-  using Kernel = Forward<Config>;
+template <class Entry>
+cudaError_t launch_forward(const ForwardParams& params, const Plan& plan, cudaStream_t stream) {
+  using Config = ForwardConfig<Entry>;
+  using Kernel = Forward<Entry>;
   const Problem& p = params.problem;
-  int resident;
-  JFA_RETURN_IF_ERROR(count_resident_ctas<Kernel>(resident));
-  const typename Kernel::Arguments args{
-      params,
-      {p, Kernel::kQueries, Config::kBlockKeys, resident},
-      lay_out_workspace<ForwardWorkspace>(params.workspace, p, Config::kDim)};
+  const typename Kernel::Arguments args{params, Config::make_schedule(p, plan),
+                                        Config::lay_out_workspace(params, plan)};
 
   if constexpr (Config::kDecode) {
     JFA_RETURN_IF_ERROR(launch_attention<Kernel>(args, stream));

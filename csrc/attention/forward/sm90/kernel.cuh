@@ -1,41 +1,54 @@
-// The forward kernel. One thread loads with TMA; each compute warpgroup owns 64 queries of a tile.
+// Hopper's forward kernel. Each consumer warpgroup owns 64 queries of a tile.
 //
-// A step starts two products, the scores of this block of keys and the weighted values of the block before,
-// and begins the softmax of the first while the second is in flight. Steps run on across tiles, so the tensor
-// cores also work through a tile's start and its end.
+// A step issues two WGMMAs, the scores of this block of keys and the weighted values of the block before, and
+// begins the softmax of the first while the second is in flight. The consumers issue in turn (ping-pong).
+// Steps run on across tiles, so the tensor cores also work through a tile's start and its end.
+//
+//   Barrier             Filled by                  Waited for by     Released by the consumers
+//   tiles               scheduler                  all other roles   once the tile's output is stored
+//   query_pipelines[c]  producer                   consumer c        after the tile's last scores
+//   key_pipeline        producer, and seed warp    consumers         after the block's scores
+//   value_pipeline      producer, one step later   consumers         after the block's weighted values
+//   ping-pong[c]        consumer c - 1             consumer c        (a named barrier)
+//
+// The scheduler waits until the producer nears the end of a tile. Only dropout kernels have the seed warp.
 #pragma once
 
+#include "arch/sm90/ping_pong.cuh"
+#include "attention/forward/config.cuh"
 #include "attention/forward/epilogue.cuh"
 #include "attention/sm90/frame.cuh"
 
 namespace jfa::attention::sm90 {
 
-template <class Config>
+template <class Entry>
 class Forward {
+  using Config = ForwardConfig<Entry>;
   using Element = typename Config::Element;
-  static constexpr int kDim = Config::kDim, kKeys = Config::kBlockKeys;
+  static constexpr int kDim = Config::kDim, kKeys = Config::kBlockKeys, kStages = Entry::kRow.stages;
   static constexpr bool kGeneral = Config::kGeneral, kDecode = Config::kDecode;
   static constexpr bool kStagesSeeds = Config::kDropout == DropoutUse::kAlways;
+  static_assert(kStages >= 2, "A step holds its own keys and the values of the step before.");
 
  public:
-  static constexpr int kConsumers = Config::kConsumers, kWarps = kConsumers * kWarpgroupWarps;
+  static constexpr int kConsumers = Config::kTileQueries / kWgmmaRows, kWarps = kConsumers * kWarpgroupWarps;
   static constexpr int kProducerRegisters = kConsumers == 3 || kStagesSeeds ? 32 : 24;
 
   struct Arguments {
     ForwardParams params;
-    std::conditional_t<kDecode, DecodeSchedule, ForwardSchedule> schedule;
+    typename Config::Schedule schedule;
     ForwardWorkspace workspace;
     CUtensorMap query, key, value;
   };
 
   struct Shared {
     SharedMatrix<Element, kWgmmaRows, kDim> queries[kConsumers];
-    SharedMatrix<Element, kKeys, kDim> keys[Config::kStages], values[Config::kStages];
-    typename Config::RowWriter writers[kWarps];
-    OnlyIf<kStagesSeeds, StagedSeeds<kKeys>[Config::kStages]> dropout_seeds;  // These travel with the keys.
+    SharedMatrix<Element, kKeys, kDim> keys[kStages], values[kStages];
+    RowWriterFor<kDim> writers[kWarps];
+    OnlyIf<kStagesSeeds, StagedSeeds<kKeys>[kStages]> dropout_seeds;  // These travel with the keys.
     Pipeline<1> query_pipelines[kConsumers];
-    Pipeline<Config::kStages> key_pipeline, value_pipeline;
-    TileQueue tiles;
+    Pipeline<kStages> key_pipeline, value_pipeline;
+    TileQueue<Tile> tiles;
 
     __device__ void init() {
       for (auto& pipeline : query_pipelines) pipeline.init(kWarpgroupWarps);
@@ -65,7 +78,7 @@ class Forward {
         });
   }
 
-  __device__ static void load(const Arguments& args, Shared& shared) {
+  __device__ static void produce(const Arguments& args, Shared& shared) {
     const Problem& problem = args.params.problem;
     const int query_rows = kDecode ? kWgmmaRows / problem.heads_per_kv * problem.heads_per_kv : kWgmmaRows;
     uint32_t step = 0;
@@ -81,7 +94,7 @@ class Forward {
         keys.first_row -= kKeys;
         load_rows(shared.key_pipeline, shared.keys, step, args.key, keys);
         if (step > 0) load_rows(shared.value_pipeline, shared.values, step - 1, args.value, previous);
-        // Last, because their slots come free last.
+        // Last, because their stages come free last.
         for (int consumer = 0; block == 0 && consumer < kConsumers; ++consumer) {
           const RowsAt queries = queries_of(problem, tile, consumer);
           copy_rows(
@@ -93,7 +106,7 @@ class Forward {
     load_rows(shared.value_pipeline, shared.values, step - 1, args.value, previous);
   }
 
-  // One of the loader's two spare warps copies the keys' dropout words, which are not aligned as TMA needs.
+  // The seed warp copies the keys' dropout seeds, which are not aligned as TMA needs.
   __device__ static void run_spare_warp(const Arguments& args, Shared& shared, int spare) {
     if constexpr (kStagesSeeds) {
       uint32_t step = 0;
@@ -103,10 +116,10 @@ class Forward {
 #pragma unroll 1
         for (int left = tile.blocks; left > 0; --left, ++step) {
           block.first_column -= kKeys;
-          ColumnValues<uint32_t, kKeys> words;
-          words.load(RowSeeds::of_keys(block), block);
+          ColumnValues<uint32_t, kKeys> seeds;
+          seeds.load(RowSeeds::of_keys(block), block);
           shared.key_pipeline.acquire(step);
-          words.store(shared.dropout_seeds[shared.key_pipeline.stage(step)].values);
+          seeds.store(shared.dropout_seeds[shared.key_pipeline.stage(step)].values);
           shared.key_pipeline.commit_by_warp(step);
         }
       }
@@ -126,7 +139,7 @@ class Forward {
         softmax_(args.params.problem.scale) {}
 
   __device__ __forceinline__ void run() {
-    if (consumer_ == kConsumers - 1) signal_ping_pong();
+    PingPong<kConsumers>::begin(consumer_);
     for (; shared_.tiles.wait(tile_); ++tile_) {
       const Tile& tile = shared_.tiles[tile_];
       blocks_left_ = warp_uniform(tile.blocks);
@@ -137,11 +150,11 @@ class Forward {
       while (blocks_left_ > 0) take_step<false>();
     }
 
-    start_values();
+    issue_weighted_values();
     rows(tile_ - 1).store_statistics(softmax_, out_factors_);
     wait_wgmma<0>(out_, weights_);
     rows(tile_ - 1).store_out(shared_.writers[warp_], out_, out_factors_);
-    if (consumer_ == 0) wait_for_ping_pong();  // The last warpgroup passed one turn more than was taken.
+    PingPong<kConsumers>::end(consumer_);
   }
 
   // A tile's first step also ends the tile before it.
@@ -154,11 +167,11 @@ class Forward {
     Fragment<kKeys> scores;
 
     shared_.key_pipeline.wait(step_);
-    wait_for_ping_pong();
+    PingPong<kConsumers>::wait(consumer_);
     issue_wgmma(scores, shared_.queries[consumer_].rows(),
                 shared_.keys[shared_.key_pipeline.stage(step_)].rows());
-    start_values(has_previous);
-    signal_ping_pong();
+    issue_weighted_values(has_previous);
+    PingPong<kConsumers>::signal(consumer_);
 
     if constexpr (First) {
       if (has_previous) rows(tile_ - 1).store_statistics(softmax_, out_factors_);
@@ -180,8 +193,9 @@ class Forward {
       visible.apply(scores);
     }
 
-    // Each warp decides for itself, so the wait lies between two branches: a warpgroup's warps must all reach
-    // the same one. Ahead of a single branch, ptxas would move it above the search for the maximum.
+    // Each warp decides for itself whether to rescale, but all four must reach the same wait, so the wait
+    // lies between two branches. Placed ahead of a single branch, ptxas would move it above the search for
+    // the max.
     const auto highest = softmax_.highest(scores);
     const bool rescale = First || softmax_.needs_rescale(highest);
     typename OnlineSoftmax<kGeneral>::PerRow correction;
@@ -205,7 +219,7 @@ class Forward {
   template <class MakeBlock>
   __device__ __forceinline__ auto make_dropout(MakeBlock block) const {
     if constexpr (kStagesSeeds) {
-      // All read now, since their slot is released with the keys.
+      // All read now, since their stage is released with the keys.
       return StagedDropout<kKeys, kKeys / 8>(args_.params.problem, row_seeds_,
                                              shared_.dropout_seeds[shared_.key_pipeline.stage(step_)].values);
     } else {
@@ -213,21 +227,12 @@ class Forward {
     }
   }
 
-  // The very first step has no values yet. It multiplies whatever is in their slot, and the next step
+  // The very first step has no values yet. It multiplies whatever is in their stage, and the next step
   // overwrites the result; a product under a condition would make ptxas serialise them all.
-  __device__ __forceinline__ void start_values(bool loaded = true) {
+  __device__ __forceinline__ void issue_weighted_values(bool loaded = true) {
     if (loaded) shared_.value_pipeline.wait(step_ - 1);
     issue_wgmma(out_, weights_, shared_.values[shared_.value_pipeline.stage(step_ - 1)].columns(),
                 out_holds_sum_);
-  }
-
-  // The warpgroups start their products in turn, so that one's softmax runs under another's products.
-  __device__ void wait_for_ping_pong() const {
-    if constexpr (kConsumers > 1) cutlass::arch::NamedBarrier::sync(2 * kWarpgroupThreads, consumer_);
-  }
-  __device__ void signal_ping_pong() const {
-    const int next = consumer_ + 1 == kConsumers ? 0 : consumer_ + 1;
-    if constexpr (kConsumers > 1) cutlass::arch::NamedBarrier::arrive(2 * kWarpgroupThreads, next);
   }
 
   __device__ ForwardRows<Config> rows(uint32_t tile) const {
@@ -238,7 +243,7 @@ class Forward {
   Shared& shared_;
   const int warp_, consumer_;
 
-  uint32_t tile_ = 0, step_ = 0;  // Counted over the block's life.
+  uint32_t tile_ = 0, step_ = 0;  // Counted over the CTA's life.
   int blocks_left_, first_key_;
   Range unmasked_;
   RowSeeds row_seeds_;

@@ -1,38 +1,19 @@
+// The kernels of one forward call on Hopper, in order.
 #pragma once
 
 #include "attention/decode/combine.cuh"
 #include "attention/forward/sm90/kernel.cuh"
 #include "attention/schedule/segment_ranges.cuh"
-#include "attention/sm90/config.cuh"
 
 namespace jfa::attention::sm90 {
 
-// Whether tiles of 192 rows beat those of 128: if they run long, and fill the SMs almost as well.
-inline bool suits_tall_tiles(const Problem& p, int multiprocessors) {
-  auto rows_per_multiprocessor = [&](int rows) {
-    return divide_up(int64_t{p.batch} * p.heads() * divide_up(p.queries, rows), multiprocessors) * rows;
-  };
-  return p.typical_keys() >= 1024 && !p.query_segments &&
-         rows_per_multiprocessor(192) <= 1.05 * rows_per_multiprocessor(128);
-}
-
-template <class Config>
-cudaError_t launch_forward(const ForwardParams& params, cudaStream_t stream) {
-  using Kernel = Forward<Config>;
+template <class Entry>
+cudaError_t launch_forward(const ForwardParams& params, const Plan& plan, cudaStream_t stream) {
+  using Config = ForwardConfig<Entry>;
+  using Kernel = Forward<Entry>;
   const Problem& p = params.problem;
-  int multiprocessors;
-  JFA_RETURN_IF_ERROR(count_multiprocessors(multiprocessors));
-  if constexpr (Config::kHasTallForm) {
-    if (suits_tall_tiles(p, multiprocessors))
-      return launch_forward<TallForwardConfig<Config>>(params, stream);
-  }
-
-  typename Kernel::Arguments args{params,
-                                  {p, Config::kConsumers * kWgmmaRows, Config::kBlockKeys, multiprocessors},
-                                  lay_out_workspace<ForwardWorkspace>(params.workspace, p, Config::kDim),
-                                  {},
-                                  {},
-                                  {}};
+  typename Kernel::Arguments args{
+      params, Config::make_schedule(p, plan), Config::lay_out_workspace(params, plan), {}, {}, {}};
   const int packed_heads = Config::kDecode ? p.heads_per_kv : 1;
   JFA_RETURN_IF_ERROR(make_rows_map(args.query, p.query, p.batch, p.queries, p.heads(), p.key_dim,
                                     kWgmmaRows / packed_heads, packed_heads));
@@ -44,13 +25,14 @@ cudaError_t launch_forward(const ForwardParams& params, cudaStream_t stream) {
   if constexpr (!Config::kDecode) {
     JFA_RETURN_IF_ERROR(launch_find_segment_ranges(p, args.schedule, args.workspace.segment_ranges, stream));
   }
-  const bool claims_tiles = p.has_uneven_tiles() && args.schedule.order.count() > multiprocessors;
+  // Even tiles need no counter: each CTA strides through them.
+  const bool claims_tiles = p.has_uneven_tiles() && args.schedule.order.count() > plan.multiprocessors;
   if (claims_tiles) {
-    JFA_RETURN_IF_ERROR(launch_zero(args.workspace.claimed_tiles, 4, stream));
+    JFA_RETURN_IF_ERROR(launch_zero(args.workspace.claimed_tiles, 1, stream));
   } else {
     args.workspace.claimed_tiles = nullptr;
   }
-  JFA_RETURN_IF_ERROR(launch_attention<Kernel>(args, multiprocessors, claims_tiles, stream));
+  JFA_RETURN_IF_ERROR(launch_attention<Kernel>(args, plan.multiprocessors, claims_tiles, stream));
 
   if constexpr (Config::kDecode) {
     return launch_combine_splits<Config>(params, args.workspace, args.schedule.splits(), true, stream);

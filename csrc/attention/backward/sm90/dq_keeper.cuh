@@ -1,5 +1,5 @@
-// Clears and rounds the sums of d_query while the backward pass runs, as far as DqUpkeep allows. Two
-// counters for each head put the three in order: clearing, adding, rounding.
+// Zeroes and converts dQ's accumulator while the fused kernel runs, as far as DqUpkeep allows. Two counters
+// for each head keep its three phases in order: zeroing, adding and converting.
 #pragma once
 
 #include <cutlass/arch/grid_dependency_control.h>
@@ -8,7 +8,6 @@
 
 #include "attention/backward/dq_accumulator.cuh"
 #include "attention/backward/dq_semaphore.cuh"
-#include "attention/schedule/schedule.h"
 
 namespace jfa::attention::sm90 {
 
@@ -19,41 +18,37 @@ struct DqKeeper {
   const DqUpkeep& upkeep;
   const BackwardWorkspace& workspace;
 
-  // By a warp. The tiles of a head divide the queries of the later one evenly.
+  // By the adder warp. Each tile of a head zeroes an equal share of a head that comes later.
   __device__ void zero_ahead_of(const Tile& tile) const {
     const Problem& problem = params.problem;
     const int head = schedule.head_of(problem, tile) + upkeep.zeroed_heads.begin;
     if (head >= upkeep.zeroed_heads.end) return;
     const int slots = slot_count(problem.queries), share = divide_up(slots - kSlotMargin, schedule.positions);
     const int first = kSlotMargin + tile.position * share, count = min(share, slots - first);
-    const int rows = tile.query_heads.size() * (Dim / kWarpRows);
-    auto* sums = reinterpret_cast<float4*>(workspace.d_query) + (int64_t{head} * rows * slots + first) * 4;
-#pragma unroll 1
-    for (int row = 0; row < rows; ++row, sums += int64_t{slots} * 4) {
-#pragma unroll 4
-      for (int i = lane_index(); i < count * 4; i += kWarpThreads) sums[i] = {};
-    }
+    const int query_heads = tile.query_heads.size();
+    accumulator().zero_slots(int64_t{head} * query_heads, query_heads, first, count);
     count_tile(workspace.tiles_zeroed[head]);
   }
 
-  // By one thread, before any other sees the tile.
+  // By the scheduler, before any other role sees the tile.
   __device__ void wait_until_zeroed(const Tile& tile) const {
     const int head = schedule.head_of(params.problem, tile);
     if (upkeep.zeroed_heads.contains(head)) wait_for_all_tiles(workspace.tiles_zeroed[head]);
   }
 
-  // By the warp that made the tile's additions.
+  // By the adder warp, after the tile's last addition.
   __device__ void announce_added(const Tile& tile) const {
     wait_for_tma_additions<0>();
     count_tile(workspace.tiles_added[schedule.head_of(params.problem, tile)]);
   }
 
-  // By a warp, for the length of the pass. Nothing waits for it, and it stops when the tiles run out.
+  // By the converter warp, for as long as the kernel runs. Nothing waits for it, and it stops when the tiles
+  // run out.
   __device__ void convert_finished_heads() const {
     const Problem& problem = params.problem;
     const unsigned spans = spans_per_head(problem.queries);
-    cutlass::arch::wait_on_dependent_grids();  // The kernel before clears the counters.
-    while (warp_uniform(Counter(*workspace.claimed_tiles).load(cuda::memory_order_relaxed)) <
+    cutlass::arch::wait_on_dependent_grids();  // The kernel before zeroes the counters.
+    while (warp_uniform(Counter(*workspace.claimed_dk_tiles).load(cuda::memory_order_relaxed)) <
            schedule.order.count()) {
       const unsigned span = warp_uniform(lane_index() == 0 ? atomicAdd(workspace.claimed_spans, 1) : 0);
       const unsigned flat_head = span / spans;
@@ -67,13 +62,17 @@ struct DqKeeper {
       const int batch = flat_head / problem.heads(), head_in_batch = flat_head % problem.heads();
 #pragma unroll 1
       for (int slot = first; slot < end; slot += 8) {
-        convert_dq<Element, Dim, 64, PieceOrder::kByThread>(params, workspace, batch, head_in_batch, slot);
+        accumulator().template convert<Element, 64>(params, batch, head_in_batch, slot);
       }
     }
   }
 
  private:
   using Counter = cuda::atomic_ref<int, cuda::thread_scope_device>;
+
+  __device__ DqAccumulator<Dim, PieceOrder::kByThread> accumulator() const {
+    return {params.problem, workspace};
+  }
 
   __device__ static void count_tile(int& tiles) {
     __syncwarp();

@@ -1,0 +1,143 @@
+// Attention's planner: ranks the rows of kernels.cmake for a problem, and sizes the workspace of each.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "attention/workspace.h"
+#include "runtime/registry.h"
+
+namespace jfa::attention {
+
+inline Features needed_features(const Problem& p) {
+  Features needed = p.soft_cap != 0 || p.bias.data || p.mask.data ? Features::kGeneral : Features::kPlain;
+  for_each_array_option(p, [&](const char*, const void* array, Features features, auto...) {
+    if (array) needed = std::max(needed, features);
+  });
+  return needed;
+}
+
+// How many keys a typical query sees, as far as the host can tell: with the last query at the last key.
+inline int typical_keys(const Problem& p) {
+  const int64_t middle = p.keys - smaller(p.queries, p.keys) / 2;
+  const int64_t end = p.window_right < 0 ? p.keys : smaller<int64_t>(middle + p.window_right, p.keys);
+  return end - (p.window_left < 0 ? 0 : larger<int64_t>(middle - p.window_left, 0));
+}
+
+// A family's rows of one kind that serve the problem with the least to spare. Heads narrower than a row's are
+// filled up with zeros, and take its time.
+template <class Row>
+std::vector<Kernel<Row>> tightest_rows(const Problem& p, Family family, typename Row::Kind kind) {
+  const Features needed = needed_features(p);
+  auto excess = [](const Row& row) { return std::pair(row.key_dim + row.value_dim, row.features); };
+  std::vector<Kernel<Row>> rows;
+  for (const auto& row : table<Row>()) {
+    const bool serves = row.family == family && row.dtype == p.dtype && row.kind == kind &&
+                        row.key_dim >= p.key_dim && row.value_dim >= p.value_dim &&
+                        (row.features == needed || row.features == Features::kGeneral);
+    if (!serves) continue;
+    if (!rows.empty() && excess(row) < excess(rows[0])) rows.clear();
+    if (rows.empty() || excess(row) == excess(rows[0])) rows.push_back(row);
+  }
+  return rows;
+}
+
+inline void check_head_dims(const Problem& p) {
+  const int most = std::ranges::max(table<ForwardRow>(), {}, &ForwardRow::key_dim).key_dim;
+  if (const int dim = larger(p.key_dim, p.value_dim); dim > most) {
+    throw Unsupported("the head dimension is " + std::to_string(dim),
+                      "The kernels take at most " + std::to_string(most));
+  }
+}
+
+// The time of a tiled forward row, in arbitrary units: the queries of the busiest SM, over the row's speed.
+inline double forward_cost(const Problem& p, const ForwardRow& row, Gpu gpu) {
+  const int64_t tiles = int64_t{p.batch} * p.heads() * divide_up(p.queries, row.tile_queries);
+  // Segments may be short, however long the row that they are packed into.
+  const int keys = p.query_segments ? 0 : typical_keys(p);
+  if (keys < row.from_keys) return INFINITY;
+  return double(divide_up(tiles, gpu.multiprocessors)) * row.tile_queries / row.speed;
+}
+
+// Split-KV: among how many CTAs decoding divides the keys of a KV head. The rule gives every CTA one tile.
+inline std::vector<int> rank_kv_splits(const Problem& p, int ctas) {
+  constexpr int kMinSplitKeys = 512;  // Fewer do not repay a tile's start and its share of the combine.
+  constexpr int kMaxSplits = 128;     // The combine reads a row's splits one after another.
+  const int most = clamped(p.keys / kMinSplitKeys, 1, kMaxSplits);
+  std::vector<int> others;
+  for (int splits = kMaxSplits; splits > 0; splits /= 2) {
+    if (splits <= most) others.push_back(splits);
+  }
+  return with_first(clamped(ctas / (p.batch * p.kv_heads), 1, most), others);
+}
+
+inline std::vector<Plan> plan_forward(const Problem& p, Gpu gpu) {
+  using enum ForwardRow::Kind;
+  check_head_dims(p);
+  std::vector<Plan> plans;
+  for (Family family : families(gpu.capability)) {
+    for (const auto& row : tightest_rows<ForwardRow>(p, family, kDecode)) {
+      if (int64_t{p.heads_per_kv} * p.queries > row.tile_queries) continue;
+      for (int splits : rank_kv_splits(p, gpu.multiprocessors * ctas_per_multiprocessor(row))) {
+        plans.push_back({row.name,
+                         {{"kv_splits", splits}},
+                         gpu.multiprocessors,
+                         count_bytes<ForwardWorkspace>(p, row, splits)});
+      }
+    }
+    auto rows = tightest_rows<ForwardRow>(p, family, kTiled);
+    std::ranges::stable_sort(rows, {}, [&](const ForwardRow& row) { return forward_cost(p, row, gpu); });
+    for (const auto& row : rows) {
+      plans.push_back({row.name, {}, gpu.multiprocessors, count_bytes<ForwardWorkspace>(p, row, 1)});
+    }
+  }
+  return plans;
+}
+
+// Among how many tiles the backward pass divides the query heads of a KV head. Undivided, dK and dV stay in
+// registers; divided, they are added up with atomics. The rule divides only to keep the SMs level.
+inline std::vector<int> rank_head_splits(const BackwardParams& params, const BackwardRow& row, int ctas) {
+  constexpr int kEvenWaves = 4,
+                kUnevenWaves = 8;  // With so many waves of tiles, the last one matters little.
+  const Problem& p = params.problem;
+  if (params.reproducible) return {1};
+  std::vector<int> divisors;
+  for (int splits = 1; splits <= p.heads_per_kv; ++splits) {
+    if (p.heads_per_kv % splits == 0) divisors.push_back(splits);
+  }
+  const int64_t tiles = int64_t{p.batch} * p.kv_heads * BackwardSchedule::count_positions(p, row.tile_keys);
+  const int64_t enough = (p.has_uneven_tiles() ? kUnevenWaves : kEvenWaves) * ctas;
+  const auto found = std::ranges::find_if(divisors, [&](int splits) { return tiles * splits >= enough; });
+  return with_first(found == divisors.end() ? p.heads_per_kv : *found, divisors);
+}
+
+// Two kernels repeat two of the five products, and spare dQ's accumulator. They are also reproducible as they
+// stand, which beats the accumulator's semaphore but for the narrowest heads.
+inline bool suits_two_kernels(const BackwardParams& params, const BackwardRow& row) {
+  return typical_keys(params.problem) <= row.up_to_keys || (params.reproducible && row.key_dim > 64);
+}
+
+inline std::vector<Plan> plan_backward(const BackwardParams& params, Gpu gpu) {
+  using enum BackwardRow::Kind;
+  const Problem& p = params.problem;
+  check_head_dims(p);
+  std::vector<Plan> plans;
+  for (Family family : families(gpu.capability)) {
+    auto rows = tightest_rows<BackwardRow>(p, family, kFused);
+    for (const auto& row : tightest_rows<BackwardRow>(p, family, kTwoKernel)) {
+      rows.insert(suits_two_kernels(params, row) ? rows.begin() : rows.end(), row);
+    }
+    for (const auto& row : rows) {
+      for (int splits : rank_head_splits(params, row, gpu.multiprocessors * ctas_per_multiprocessor(row))) {
+        plans.push_back({row.name,
+                         {{"head_splits", splits}},
+                         gpu.multiprocessors,
+                         count_bytes<BackwardWorkspace>(params, row, splits)});
+      }
+    }
+  }
+  return plans;
+}
+
+}  // namespace jfa::attention
