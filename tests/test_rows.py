@@ -1,0 +1,105 @@
+"""Every row of every table of kernels, pinned, with each of its plans, against the float64 references.
+
+    XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --tool memcheck --report-api-errors no \
+        python -m pytest tests/test_rows.py -k cutlass
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import attention_cases
+import grouped_reference
+import jax
+import kda_reference
+import pinning
+import pytest
+from element_bounds import assert_within_bounds
+from fake_gpus import H100
+
+from jax_flashattn._core import dispatch, extension
+
+
+class Program(NamedTuple):
+    function: Callable
+    arrays: object
+    check: Callable
+
+
+@functools.cache
+def attention(dtype, dim, features, decodes):
+    options = {"plain": "sinks", "dropout": "dropout", "general": "bias+soft_cap+dropout"}[features]
+    # More tiles of 64 queries than an H100 has SMs, ragged at both ends.
+    shape = (3, 1100) if decodes else (333, 420)
+    masks = "cache" if decodes else "window+offsets+key_lengths"
+    case = attention_cases.Case(f"{masks}+{options}", *shape, dim, None, (3,), 8, 2, dtype)
+    inputs = attention_cases.make_inputs(case)
+    arrays, static = attention_cases.split_static(inputs)
+    expect = functools.cache(lambda: attention_cases.expect(inputs))
+    return Program(
+        lambda arrays: attention_cases.differentiate(arrays | static, "cutlass"),
+        arrays,
+        lambda actual: assert_within_bounds(actual, expect()),
+    )
+
+
+@functools.cache
+def grouped(dtype, features, transposed):
+    extras = {"plain": "alpha", "general": "c float32_bias"}[features]
+    *arrays, options = case = grouped_reference.random_case(
+        [1, 0, 615, 63], 264, 520, rows=700, dtype=dtype, extras=extras, transpose_rhs=transposed
+    )
+    return Program(
+        lambda arrays: grouped_reference.differentiate(*arrays, implementation="cutlass", **options),
+        arrays,
+        lambda actual: grouped_reference.assert_matches(actual, *case),
+    )
+
+
+@functools.cache
+def kda(dtype, dim):
+    inputs, ids = kda_reference.draw("segments", dtype, (2, 70, 3, dim), dim)
+    arrays = inputs, ids, kda_reference.draw_cotangents(inputs)
+    return Program(
+        lambda arrays: kda_reference.with_gradients(kda_reference.chunked_by("cutlass"), *arrays),
+        arrays,
+        lambda actual: kda_reference.assert_matches(actual, *arrays, "cutlass"),
+    )
+
+
+def program_for(name):
+    row = extension.rows[name]
+    if name.startswith("attention"):
+        return attention(row["dtype"], int(row["key_dim"]), row["features"], row["kind"] == "decode")
+    if name.startswith("grouped_gemm"):
+        return grouped(row["dtype"], row["features"], row["pass"] == "dgrad")
+    assert name.startswith("kda"), f"{name} needs a program here"
+    return kda(row["dtype"], int(row["key_dim"]))
+
+
+@pytest.mark.parametrize("row", extension.rows)
+def test_row_gives_the_reference(kernels, row):
+    if row not in extension.kernels or ("/sm90/" in row and dispatch.gpus()[0].capability != 90):
+        pytest.skip("this build or this GPU cannot run the row")
+    function, arrays, check = program_for(row)
+    pins = pinning.pins(row, pinning.calls(function, arrays))
+    assert pins
+
+    def each_plan(arrays):
+        for tuning in pins.values():
+            with tuning:
+                yield function(arrays)
+
+    lowered = jax.jit(lambda arrays: list(each_plan(arrays))).lower(arrays)
+    # A handler runs the plan that it is given, or fails.
+    assert all(f'plan = "{plan}"' in lowered.as_text() for plan in pins)
+    for actual in jax.device_get(lowered.compile()(arrays)):
+        check(actual)
+
+
+@pytest.mark.slow
+def test_some_program_reaches_each_row(pretend):
+    pretend(H100)
+    calls = functools.cache(lambda function: pinning.calls(function, programs[function]))
+    programs = dict(program_for(row)[:2] for row in extension.rows)
+    assert [row for row in extension.rows if not pinning.pins(row, calls(program_for(row).function))] == []
