@@ -82,7 +82,38 @@ def test_the_plan_is_for_one_device(pretend, lower_for_cuda, axis_type):
         (record,) = jfa.explain(function, *arrays)
         (allocated,) = workspace_bytes(lower_for_cuda(function, *arrays, devices=[H100]))
     assert (record.kernel, record.workspace_bytes) == (alone.kernel, alone.workspace_bytes)
-    assert allocated == alone.workspace_bytes * (1 if axis_type == jax.sharding.AxisType.Manual else 4)
+    assert allocated == alone.workspace_bytes
+
+
+def test_a_consumer_cannot_make_xla_split_a_call_otherwise_than_planned(lower_for_cuda):
+    """Each device would get a quarter of a workspace that it needs whole."""
+
+    def function(residual, *arrays):
+        return jax.vmap(jfa.grouped_matmul)(*arrays) + residual
+
+    mesh = jax.make_mesh((4,), ("data",), devices=jax.devices("cpu")[:4])
+    whole, split = (jax.NamedSharding(mesh, x) for x in (jax.P(), jax.P("data")))
+    arrays = (
+        spec(8, 16, 8, sharding=whole),
+        spec(8, 4, 8, 8, sharding=whole),
+        spec(8, 4, dtype="int32", sharding=whole),
+    )
+    with jax.set_mesh(mesh):
+        text = lower_for_cuda(function, spec(8, 16, 8, sharding=split), *arrays, devices=[H100])
+    assert re.search(
+        r'manual_computation.*manual_axes=\{"data"\}(?:(?!sdy.return).|\n)*custom_call @jfa', text
+    )
+
+
+def test_explain_sees_a_mesh_that_only_jit_names(pretend):
+    mesh = jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:4])
+    program = (
+        jax.jit(attend(), in_shardings=jax.NamedSharding(mesh, jax.P("data"))),
+        *qk(8, 1, 65536, 32, 8, 128),
+    )
+    pretend(H100)
+    assert jfa.explain(*program)[0].kernel.endswith("kv_splits=8")
+    assert not jfa.autotune(*program)
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -120,6 +151,14 @@ def test_an_exported_program_has_room_for_either_family(pretend):
     assert jfa.explain(*program)[1].workspace_bytes < on_ampere / 10
     export = jax.export.export(jax.jit(program[0]), platforms=["cuda"], disabled_checks=jfa.export_checks())
     assert workspace_bytes(export(*program[1:]).mlir_module())[1] >= on_ampere
+
+
+def test_an_exported_program_has_room_for_any_split(pretend):
+    pretend(H100)
+    (one_head,) = jfa.explain(attend(), *qk(1, 1, 32768, 4, 1, 128))
+    export = jax.export.export(jax.jit(attend()), platforms=["cuda"], disabled_checks=jfa.export_checks())
+    (allocated,) = workspace_bytes(export(*qk(16, 1, 32768, 32, 8, 128)).mlir_module())
+    assert allocated >= 16 * 8 * one_head.workspace_bytes
 
 
 def delta_rule(x, implementation=None):

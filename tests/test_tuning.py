@@ -116,6 +116,12 @@ def test_a_file_keeps_everything_however_it_is_saved_again(tmp_path, encoding):
     assert list(tmp_path.iterdir()) == [path]
 
 
+def test_saving_through_a_link_writes_its_target(pinned, tmp_path):
+    (tmp_path / "link.json").symlink_to("target.json")
+    pinned[0].save(tmp_path / "link.json")
+    assert jfa.Tuning.load(tmp_path / "target.json") == pinned[0]
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [

@@ -60,7 +60,7 @@ def explain(fn: Callable[..., Any], *args: Any) -> list[Explanation]:
         each device, and `is_tuned`. Otherwise `obstacle` says why the kernels do not serve the call.
     """
     records: list[Explanation] = []
-    for equation in _equations(_trace(fn, *args)):
+    for equation, use in _walk(fn, *args):
         if equation.primitive.name in _CUDNN_PRIMITIVES:
             operands = _describe(
                 dict(zip(("query", "key", "value"), (x.aval for x in equation.invars), strict=False))
@@ -70,18 +70,27 @@ def explain(fn: Callable[..., Any], *args: Any) -> list[Explanation]:
                     "dot_product_attention", equation.primitive.name, operands, "cudnn", _asked_for("cudnn")
                 )
             )
-        elif use := _use_of(equation):
+        elif use:
             records += _explain(use)
     return records
 
 
 def find_uses(fn: Callable[..., Any], *args: Any) -> list[Use]:
-    return [use for use in map(_use_of, _equations(_trace(fn, *args))) if use]
+    return [use for _, use in _walk(fn, *args) if use]
 
 
-def _trace(fn: Callable[..., Any], *args: Any) -> Jaxpr:
+def _walk(fn: Callable[..., Any], *args: Any) -> list[tuple[JaxprEqn, Use | None]]:
+    """The program's live equations, at any depth."""
     jaxpr = jax.make_jaxpr(fn)(*args).jaxpr
-    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
+    equations = list(
+        _equations(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0])
+    )
+    # A mesh that only jit's in_shardings or a sharding constraint names is in no array's type.
+    shardings = [
+        x for x in jax.tree.leaves([dict(x.params) for x in equations]) if isinstance(x, jax.NamedSharding)
+    ]
+    devices = max((x.mesh.size for x in shardings if not x.mesh.empty), default=1)
+    return [(equation, _use_of(equation, devices)) for equation in equations]
 
 
 def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
@@ -91,14 +100,14 @@ def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
             yield from _equations(inner)
 
 
-def _use_of(equation: JaxprEqn) -> Use | None:
+def _use_of(equation: JaxprEqn, devices: int) -> Use | None:
     operator = Operator.by_primitive.get(equation.primitive)
     if operator is None or not operator.has_a_choice:
         return None
     params = dict(equation.params)
     operands: dict[str, Any] = dict(zip(params.pop("names"), (x.aval for x in equation.invars), strict=True))
     implementation, tuning = params.pop("implementation"), params.pop("tuning")
-    site = operator.site(operands, program.count_auto_devices(program.mesh_of(operands.values())))
+    site = operator.site(operands, program.count_auto_devices(program.mesh_of(operands.values()), devices))
     decision = operator.decide(operands, params, implementation, site if dispatch.gpus() else None, tuning)
     return Use(operator, operands, params, decision)
 

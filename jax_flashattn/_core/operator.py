@@ -219,7 +219,7 @@ class Operator:
             dispatch.warn_once(self.function, decision.obstacle)
 
         lead, batch_rank = self._lead(operands)
-        split = partitioning.explicit_split(ctx, lead, batch_rank)
+        split = partitioning.explicit_split(ctx, lead, batch_rank, on_kernels=bool(decision.choices))
         # XLA can split the portable path by itself. Off a GPU, the default is still split as the kernels are,
         # so that a program tried on a CPU gives the warnings that it would give on a GPU.
         as_kernel = bool(decision.choices) if on_cuda else implementation is None

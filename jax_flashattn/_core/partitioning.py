@@ -81,11 +81,16 @@ def _is_broadcast(ctx: Any, batch: tuple[int, ...]) -> bool:
     return any(aval.shape[: len(batch)] != batch for aval in ctx.avals_in)
 
 
-def explicit_split(ctx: Any, lead: ShapedArray, batch_rank: int) -> BatchSplit | None:
-    """The split in the type of `lead`, an operand that is not broadcast. None if XLA can split the call."""
-    entries = lead.sharding.spec[:batch_rank]
-    if any(entries) and _is_broadcast(ctx, lead.shape[:batch_rank]):
-        return BatchSplit(lead.sharding.mesh, tuple(entries))
+def explicit_split(ctx: Any, lead: ShapedArray, batch_rank: int, on_kernels: bool) -> BatchSplit | None:
+    """The split in the type of `lead`, an operand with every batch axis, unless it can be left to XLA.
+
+    XLA cannot split along an axis that is broadcast. And it might split a custom call otherwise than its
+    types say, to suit a consumer, while the kernel and its workspace were chosen for the typed split.
+    """
+    mesh, entries = lead.sharding.mesh, lead.sharding.spec[:batch_rank]
+    has_devices = any(mesh.shape[axis] > 1 for axis in mesh.explicit_axes)
+    if (on_kernels and has_devices) or (any(entries) and _is_broadcast(ctx, lead.shape[:batch_rank])):
+        return BatchSplit(mesh, tuple(entries))
     return None
 
 

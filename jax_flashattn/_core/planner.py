@@ -74,7 +74,8 @@ class Planner:
 
     def _local_batch(self, batch: Shape) -> Shape:
         """One device's batch axes or, if that is not known, the least work that a device can get."""
-        if any(map(jax.export.is_symbolic_dim, batch)):
+        # An exported program may later be called on arguments that are split in any way.
+        if self._site.is_exported or any(map(jax.export.is_symbolic_dim, batch)):
             return (1,) * len(batch)
         shards = self._site.shards or (1,) * len(batch)
         local = tuple(size // count for size, count in zip(batch, shards, strict=True))

@@ -29,14 +29,12 @@ def mesh_axes(*entries: Any) -> MeshAxes:
 
 def auto_devices(ctx: Any) -> int:
     """The number of devices among which XLA, and not the user, shares out this operation."""
-    mesh = operand_mesh(ctx)
-    if mesh.empty:  # as when only jit's in_shardings name the mesh
-        return getattr(ctx.module_context.axis_context, "num_devices", 1)
-    return count_auto_devices(mesh)
+    return count_auto_devices(operand_mesh(ctx), getattr(ctx.module_context.axis_context, "num_devices", 1))
 
 
-def count_auto_devices(mesh: AbstractMesh) -> int:
-    return math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
+def count_auto_devices(mesh: AbstractMesh, devices_of_program: int) -> int:
+    """`mesh` is the operands'. It is empty where only jit's in_shardings name one."""
+    return devices_of_program if mesh.empty else math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
 
 
 def operand_mesh(ctx: Any) -> AbstractMesh:

@@ -72,10 +72,11 @@ class Tuning:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a JSON file, which replaces any other at `path` only once it is whole."""
         content = {"format_version": FORMAT_VERSION, "entries": list(map(dataclasses.asdict, self.entries))}
-        partial = pathlib.Path(f"{os.fspath(path)}.{os.getpid()}.partial")
+        target = pathlib.Path(path).resolve()  # A link stays a link.
+        partial = pathlib.Path(f"{target}.{os.getpid()}.partial")
         try:
             partial.write_text(json.dumps(content, indent=2) + "\n")
-            partial.replace(path)
+            partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
 

@@ -1,4 +1,5 @@
 // The mbarriers of a pipeline: stages in shared memory that a producer fills and consumer warps drain.
+// A stage is free again once every warp that waits for it has released it.
 #pragma once
 
 #include <cutlass/arch/barrier.h>

@@ -4,14 +4,12 @@
 //   P = exp(Q K^T - lse)      dS = P * (dO V^T - delta)      dQ += dS K
 //
 // dkv_kernel.cuh then needs the first two products again. But dQ stays in registers, and where queries see
-// few keys, its accumulator in global memory costs more than that. This kernel also finds delta for the
-// other.
+// few keys, its accumulator costs more than that. This kernel also finds delta for the other.
 //
-//   Barrier           Filled by   Waited for by         Released by the consumers
+//   Barrier           Filled by   Waited for by         A consumer releases it
 //   tiles             scheduler   producer, consumers   once the tile's dQ is stored
 //   row_pipelines[c]  producer    consumer c            after the tile's last Q K^T; it carries Q and dO
-//   pipeline          producer    consumers             after an item's last product, or at once if not
-//   needed
+//   pipeline          producer    consumers             after an item's last product, if it has any
 //
 // A tile's items are each consumer's rows of `out`, and then the values and the keys of each block. The
 // scheduler waits until the producer nears the end of a tile. The spare warps are idle.

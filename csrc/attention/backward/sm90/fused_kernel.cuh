@@ -14,6 +14,7 @@
 //   tiles_added[head]   adders of that head          converter warp   (likewise)
 //   dq_semaphores       adder of the tile before     adder warp       (DqSemaphore, if reproducible)
 //
+// The converter takes no tiles, and waits for the kernel before this one by itself.
 // At dimension 256 no shared memory is left to stage dQ, and the consumers are their own adders.
 #pragma once
 

@@ -1,16 +1,16 @@
-// The scheduler, the producer and the shared memory of the three kernels whose tiles are keys:
-// fused_kernel.cuh, dkv_kernel.cuh and dv_kernel.cuh. A tile is 128 keys, and blocks of queries stream past
-// it.
+// The scheduler, the producer and the shared memory of the kernels whose tiles are keys: fused_kernel.cuh,
+// dkv_kernel.cuh and dv_kernel.cuh. A tile is 128 keys, and blocks of queries stream past it.
 //
-//   Barrier         Filled by   Waited for by     Released by the consumers
-//   tiles           scheduler   all other roles   once the tile's gradients are stored
-//   key_pipeline    producer    consumers         after the tile's last product with K
-//   value_pipeline  producer    consumers         after the tile's last V dO^T
-//   query_pipeline  producer    consumers         at the end of the step; it carries Q, dO and the statistics
-//   d_out_pipeline  producer    consumers         after V dO^T; only where dO has fewer stages than Q
+//   Barrier         Filled by   Waited for by                A consumer releases it
+//   tiles           scheduler   producer, adder, consumers   once the tile's gradients are stored
+//   key_pipeline    producer    consumers                    after the tile's last product with K
+//   value_pipeline  producer    consumers                    after the tile's last V dO^T
+//   query_pipeline  producer    consumers                    at the end of the step
+//   d_out_pipeline  producer    consumers                    after V dO^T
 //
-// The scheduler waits for the kernel before this one, and then until the producer nears the end of each tile.
-// The other roles touch global memory only once they have a tile.
+// query_pipeline carries Q, the statistics, and dO unless that has fewer stages. Only the fused kernel has an
+// adder. The scheduler waits for the kernel before this one, and then until the producer nears the end of
+// each tile. The roles that wait for a tile touch global memory only once they have one.
 #pragma once
 
 #include "attention/backward/scores.cuh"

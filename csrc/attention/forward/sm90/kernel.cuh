@@ -4,7 +4,7 @@
 // begins the softmax of the first while the second is in flight. The consumers issue in turn (ping-pong).
 // Steps run on across tiles, so the tensor cores also work through a tile's start and its end.
 //
-//   Barrier             Filled by                  Waited for by     Released by the consumers
+//   Barrier             Filled by                  Waited for by     A consumer releases it
 //   tiles               scheduler                  all other roles   once the tile's output is stored
 //   query_pipelines[c]  producer                   consumer c        after the tile's last scores
 //   key_pipeline        producer, and seed warp    consumers         after the block's scores
