@@ -14,7 +14,7 @@ import pytest
 from fake_gpus import A100, H100
 
 import jax_flashattn as jfa
-from jax_flashattn._core import autotune, extension, tuning
+from jax_flashattn._core import autotune, extension, trial, tuning
 from jax_flashattn._core.explain import find_uses
 
 X = jax.ShapeDtypeStruct((2, 256, 4, 128), jnp.bfloat16)
@@ -170,18 +170,18 @@ def mixed_arguments():
 
 @pytest.mark.parametrize("machine", [H100, A100])
 @pytest.mark.filterwarnings("ignore:.*slower portable path")
-def test_the_samples_make_the_very_calls_that_are_tuned(pretend, machine):
-    """Otherwise every candidate's time would be the rule's."""
+def test_a_trial_is_nothing_but_the_call_repeated(pretend, machine):
+    """XLA must neither drop a repeat nor have to copy an operand into another layout."""
     pretend(machine)
     for use in find_uses(mixed_step, *mixed_arguments()):
         (choice,) = use.decision.choices
-        samples = jax.eval_shape(lambda use=use, choice=choice: autotune._make_samples(use, choice))
+        samples = jax.eval_shape(lambda use=use, choice=choice: trial.make_samples(use, choice.call))
         assert len(samples) == 2
-
-        def call(arrays, use=use):
-            return use.operator(arrays, implementation=None, **use.params)
-
-        assert [str(x) for x in pinning.calls(call, samples[1])] == [str(choice.call)]
+        traced = jax.jit(trial.program(choice.call, choice.rivals[-1], repeats=3)).trace(samples[1])
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+        assert text.count(f'plan = "{choice.rivals[-1].name}"') == text.count("has_side_effect = true") == 3
+        if "query" in samples[0]:
+            assert samples[0]["query"].shape == (2, 256, 1, 4, 128)  # as the caller has it
 
 
 def test_a_tuned_program_gives_the_same_results(kernels):
@@ -201,14 +201,14 @@ def test_a_tuned_program_gives_the_same_results(kernels):
 
 
 def test_kernels_that_disagree_are_an_error(kernels, monkeypatch):
-    compile_plan, rule = autotune._compile, jfa.explain(mixed_step, *mixed_arguments())[1].kernel
+    program, rule = trial.program, jfa.explain(mixed_step, *mixed_arguments())[1].kernel
 
-    def one_wrong_element(use, pinned, sample, repeats):
-        program = compile_plan(use, pinned, sample, repeats)
-        if pinned.entries[0].target != "jfa_grouped_product" or pinned.entries[0].kernel == rule:
-            return program
-        return lambda sample: {"out": program(sample)["out"].at[5, 7].add(4)}
+    def one_wrong_element(call, plan, repeats):
+        right = program(call, plan, repeats)
+        if "/forward/" not in plan.name or plan.name == rule:
+            return right
+        return lambda sample: {"out": right(sample)["out"].at[5, 7].add(4)}
 
-    monkeypatch.setattr(autotune, "_compile", one_wrong_element)
+    monkeypatch.setattr(trial, "program", one_wrong_element)
     with pytest.raises(RuntimeError, match="disagree on out in jfa_grouped_product"):
         jfa.autotune(mixed_step, *mixed_arguments())

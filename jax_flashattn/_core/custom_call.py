@@ -60,10 +60,14 @@ class Call(NamedTuple):
         operands, results = (tuple(map(resize, x)) for x in (self.operands, self.results))
         return self._replace(operands=operands, results=results, batch_shape=batch_shape)
 
+    def blank_results(self) -> dict[str, jax.Array]:
+        """For a `Launch` that only looks at the call."""
+        return {buffer.name: jax.numpy.empty(buffer.shape, buffer.dtype) for buffer in self.results}
+
     def bind(
-        self, arrays: Mapping[str, jax.Array], workspace: ShapedArray, plan: str
+        self, arrays: Mapping[str, jax.Array], workspace: ShapedArray, plan: str, repeats: int = 1
     ) -> dict[str, jax.Array]:
-        """Makes the call. `plan` names the plan to run, or is empty for the rule's choice."""
+        """Makes the call. `plan` is a plan's name, or empty for the rule's. `repeats` is for timing."""
         row_major = tuple(range(workspace.ndim))[::-1]
         results = (*self.results, Buffer("workspace", workspace.dtype, workspace.shape, row_major))
         inputs = [arrays[buffer.name] for buffer in self.operands]
@@ -71,6 +75,7 @@ class Call(NamedTuple):
             *(inputs if _trusts_slices() else map(_own_buffer, inputs)),
             call=self._replace(results=results),
             plan=plan,
+            repeats=repeats,
         )
         return {buffer.name: _own_buffer(x) for buffer, x in zip(self.results, values, strict=True)}
 
@@ -175,7 +180,7 @@ def _sharding_rule(
     )
 
 
-def _lower(ctx: Any, *operands: ir.Value, call: Call, plan: str) -> Any:
+def _lower(ctx: Any, *operands: ir.Value, call: Call, plan: str, repeats: int) -> Any:
     shapes = [buffer.shape for buffer in call.buffers]
     batch_rank = _partitionable_rank(shapes, len(call.batch_shape))
     # Both names are XLA's convention for batch-partitionable calls, which jax.lax.linalg follows too.
@@ -189,20 +194,17 @@ def _lower(ctx: Any, *operands: ir.Value, call: Call, plan: str) -> Any:
         operand_layouts=[buffer.layout for buffer in call.operands],
         result_layouts=[buffer.layout for buffer in call.results],
         extra_attributes=extra,
+        has_side_effect=repeats > 1,  # or XLA would keep only one of them
     )
-    return rule(
-        ctx,
-        *operands,
-        **{name: _ATTRIBUTE_TYPES.get(type(x), lambda x: x)(x) for name, x in call.attributes},
-        # csrc/ffi/xla_entry.cc reads these.
-        target=call.target,
-        operands=",".join(buffer.name for buffer in call.operands),
-        results=",".join(buffer.name for buffer in call.results),
-        plan=plan,
-    )
+    attributes = {name: _ATTRIBUTE_TYPES.get(type(x), lambda x: x)(x) for name, x in call.attributes}
+    # csrc/ffi/xla_entry.cc reads these.
+    attributes["target"], attributes["plan"] = call.target, plan
+    attributes["operands"] = ",".join(buffer.name for buffer in call.operands)
+    attributes["results"] = ",".join(buffer.name for buffer in call.results)
+    return [rule(ctx, *operands, **attributes) for _ in range(repeats)][-1]
 
 
 _custom_call_p = Primitive("jfa_custom_call")
 _custom_call_p.multiple_results = True
-_custom_call_p.def_abstract_eval(lambda *_, call, plan: [ShapedArray(x.shape, x.dtype) for x in call.results])
+_custom_call_p.def_abstract_eval(lambda *_, call, **__: [ShapedArray(x.shape, x.dtype) for x in call.results])
 mlir.register_lowering(_custom_call_p, _lower)

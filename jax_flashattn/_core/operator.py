@@ -86,7 +86,7 @@ class Operator:
         self._result_types = result_types
         self._portable = portable
         self._portable_on_cuda = portable_on_cuda or portable
-        self._kernel = kernel
+        self.kernel = kernel
         self._obstacle = obstacle
         self._is_empty = is_empty
         self._has_weights = has_weights
@@ -186,12 +186,12 @@ class Operator:
         obstacle = dispatch.device_obstacle() or self.table.obstacle(operands)
         if self._obstacle:
             obstacle = obstacle or self._obstacle(operands, **params)
-        if obstacle or self._kernel is None:
+        if obstacle or self.kernel is None:
             return Decision(obstacle=obstacle)
         if self._is_empty(operands, **params):
             return Decision(is_empty=True)
         try:
-            return Decision(planner.dry_run(self._kernel, operands, Planner(site, tuning), **params))
+            return Decision(planner.dry_run(self.kernel, operands, Planner(site, tuning), **params))
         except planner.BlockedError as error:
             return Decision(obstacle=error.obstacle)
 
@@ -223,7 +223,7 @@ class Operator:
         # XLA can split the portable path by itself. Off a GPU, the default is still split as the kernels are,
         # so that a program tried on a CPU gives the warnings that it would give on a GPU.
         as_kernel = bool(decision.choices) if on_cuda else implementation is None
-        if as_kernel and self._kernel is not None:
+        if as_kernel and self.kernel is not None:
             batch = lead.shape[:batch_rank]
             if auto_split := partitioning.auto_split(ctx, self.function, batch, self._has_weights):
                 split, site = auto_split, site._replace(auto_devices=1)
@@ -231,8 +231,8 @@ class Operator:
             site = site._replace(shards=())
 
         function = self._portable_on_cuda if on_cuda else self._portable
-        if decision.choices and self._kernel is not None:
-            function = functools.partial(self._kernel, launch=Planner(site, tuning))
+        if decision.choices and self.kernel is not None:
+            function = functools.partial(self.kernel, launch=Planner(site, tuning))
         result_names = list(self._result_types(operands, **params))
 
         def flat_function(*arrays: jax.Array) -> list[jax.Array]:

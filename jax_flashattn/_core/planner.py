@@ -116,7 +116,7 @@ def obstacle_in_any_build(
 
     def launch(call: Call, _: Arrays) -> dict[str, jax.Array]:
         _plans(call, _OTHER_MACHINES[0])
-        return {buffer.name: jnp.empty(buffer.shape, buffer.dtype) for buffer in call.results}
+        return call.blank_results()
 
     try:
         _trace(kernel, operands, launch, params)
