@@ -44,6 +44,15 @@ def workspace_bytes(text):
         ((1, 4096, 4096, 8, 1, 128), {"reproducible": True}, "tiled", "two_kernel_128x64 head_splits=1"),
         ((8, 512, 512, 8, 8, 72), {"logits_soft_cap": 30.0}, "d128/general/tiled", "d128/general/fused"),
         ((2, 1, 65536, 32, 8, 128), {}, "decode_64x96 kv_splits=8", "fused"),
+        # 136 KV heads are just more than one wave.
+        ((17, 1, 16384, 32, 8, 128), {}, "decode_64x96 kv_splits=8", "fused"),
+        # A band's tiles are short and even, so splitting heads would only cost.
+        (
+            (2, 8192, 8192, 8, 4, 256),
+            {"local_window_size": (1024, 0)},
+            "tiled",
+            "two_kernel_128x64 head_splits=1",
+        ),
     ],
 )
 def test_the_rule_on_an_h100(pretend, sizes, options, forward, backward):
@@ -58,13 +67,13 @@ def test_the_rule_on_an_h100(pretend, sizes, options, forward, backward):
 
 def test_the_workspace_holds_only_what_the_kernel_uses(pretend, lower_for_cuda):
     """Two kernels need three floats a query, and one kernel an accumulator for dQ as well."""
-    queries = 4 * 8192 * 32
+    queries = 4 * 4096 * 32
     for window, floats in ((256, 3), (None, 3 + 128)):
-        program = step(attend(is_causal=True, local_window_size=window)), *qk(4, 8192, 8192, 32, 8, 128)
+        program = step(attend(is_causal=True, local_window_size=window)), *qk(4, 4096, 4096, 32, 8, 128)
         pretend(H100)
         forward, backward = (record.workspace_bytes for record in jfa.explain(*program))
         assert forward == 128
-        assert 4 * floats * queries < backward < 1.02 * 4 * floats * queries
+        assert 4 * floats * queries < backward < 1.04 * 4 * floats * queries
         allocated = workspace_bytes(lower_for_cuda(*program, devices=[H100]))
         np.testing.assert_allclose(allocated, [forward, backward], atol=64)
 
@@ -139,8 +148,13 @@ def test_the_workspace_fits_however_xla_splits_the_batch(pretend, seed):
             )
             for rows, heads in np.ndindex(7, 5):
                 if rows * heads * devices >= 24:
-                    chosen, *_ = planner._plans(call.with_sizes((rows, heads), {}), gpu)
-                    assert chosen.workspace_bytes <= per_head * rows * heads
+                    plans = planner._plans(call.with_sizes((rows, heads), {}), gpu)
+                    fitting = next(x for x in plans if x.workspace_bytes <= per_head * rows * heads)
+                    assert (
+                        fitting == plans[0]
+                        if rows * heads == np.prod(least)
+                        else fitting.family == plans[0].family
+                    )
 
 
 def test_an_exported_program_has_room_for_either_family(pretend):

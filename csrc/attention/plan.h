@@ -25,6 +25,11 @@ inline int typical_keys(const Problem& p) {
   return end - (p.window_left < 0 ? 0 : larger<int64_t>(middle - p.window_left, 0));
 }
 
+// Whether a window bounds both sides of what a query sees, and so is narrower than the keys.
+inline bool is_banded(const Problem& p) {
+  return p.window_left >= 0 && p.window_right >= 0 && int64_t{p.window_left} + p.window_right < p.keys / 2;
+}
+
 // A family's rows of one kind that serve the problem with the least to spare. Heads narrower than a row's are
 // filled up with zeros, and take its time.
 template <class Row>
@@ -57,19 +62,29 @@ inline double forward_cost(const Problem& p, const ForwardRow& row, Gpu gpu) {
   // Segments may be short, however long the row that they are packed into.
   const int keys = p.query_segments ? 0 : typical_keys(p);
   if (keys < row.from_keys) return INFINITY;
-  return double(divide_up(tiles, gpu.multiprocessors)) * row.tile_queries / row.speed;
+  // A tile walks over the keys that any of its queries sees, which in a band are more for a taller tile.
+  const double waste = is_banded(p) ? 1 + double(row.tile_queries) / larger(typical_keys(p), 1) : 1;
+  return waste * divide_up(tiles, gpu.multiprocessors) * row.tile_queries / row.speed;
 }
 
-// Split-KV: among how many CTAs decoding divides the keys of a KV head. The rule gives every CTA one tile.
+// Split-KV: among how many CTAs decoding divides the keys of a KV head, best first.
 inline std::vector<int> rank_kv_splits(const Problem& p, int ctas) {
   constexpr int kMinSplitKeys = 512;  // Fewer do not repay a tile's start and its share of the combine.
   constexpr int kMaxSplits = 128;     // The combine reads a row's splits one after another.
-  const int most = clamped(p.keys / kMinSplitKeys, 1, kMaxSplits);
-  std::vector<int> others;
-  for (int splits = kMaxSplits; splits > 0; splits /= 2) {
-    if (splits <= most) others.push_back(splits);
+  constexpr int kStartKeys = 128;     // Those two take as long as so many keys.
+  // Decoding is bound by memory, and this part of the CTAs can draw all its bandwidth.
+  constexpr double kSaturatingShare = 0.7;
+
+  const int heads = p.batch * p.kv_heads, most = clamped(p.keys / kMinSplitKeys, 1, kMaxSplits);
+  std::vector<int> ranked{clamped(ctas / heads, 1, most)};  // One tile for every CTA.
+  for (int splits = 1; splits <= most; splits *= 2) {
+    if (splits != ranked[0]) ranked.push_back(splits);
   }
-  return with_first(clamped(ctas / (p.batch * p.kv_heads), 1, most), others);
+  std::ranges::stable_sort(ranked, {}, [&](int splits) {
+    const double waves = double(heads) * splits / ctas, last_wave = waves - std::ceil(waves) + 1;
+    return (waves - last_wave + larger(last_wave, kSaturatingShare)) * (double(p.keys) / splits + kStartKeys);
+  });
+  return ranked;
 }
 
 inline std::vector<Plan> plan_forward(const Problem& p, Gpu gpu) {
@@ -95,27 +110,52 @@ inline std::vector<Plan> plan_forward(const Problem& p, Gpu gpu) {
   return plans;
 }
 
-// Among how many tiles the backward pass divides the query heads of a KV head. Undivided, dK and dV stay in
-// registers; divided, they are added up with atomics. The rule divides only to keep the SMs level.
+// The time that a row's tiles of keys take, in queries walked over by the busiest SM, if the query heads of a
+// KV head are divided among `splits` tiles. Undivided, dK and dV stay in registers, but long tiles leave SMs
+// idle.
+inline double head_split_cost(const Problem& p, const BackwardRow& row, int splits, int ctas) {
+  // For each tile of keys: zeroing and converting its accumulator for dK and dV, and one split's additions.
+  constexpr double kAccumulatorQueries = 550, kAdditionQueries = 90;
+  constexpr double kIdleShare = 0.3;  // Of a long tile: what SMs wait at the end, if tiles differ in length.
+  // In a band, tiles work on different queries, and each further head pushes more of dQ's accumulator out of
+  // L2.
+  constexpr double kSlowdownPerHead = 0.15;
+
+  const double undivided_waves =
+      double(p.batch) * p.kv_heads * BackwardSchedule::count_positions(p, row.tile_keys) / ctas;
+  const double waves = undivided_waves * splits, heads = p.heads_per_kv / splits;
+  const double typical = heads * double(typical_keys(p)) * p.queries / p.keys;
+  double cost;
+  if (is_banded(p)) {
+    cost = std::ceil(waves) * (typical + heads * row.tile_keys);
+    if (row.kind == BackwardRow::Kind::kFused) cost *= 1 + kSlowdownPerHead * (heads - 1);
+  } else if (p.has_uneven_tiles()) {
+    // While the longest tile runs, the other SMs take the short ones, and lose no time.
+    const double longest = heads * p.queries, rest = larger(waves * typical - longest, 0.0);
+    cost = longest + rest + kIdleShare * smaller(rest, longest);
+  } else {
+    cost = std::ceil(waves) * typical;
+  }
+  return cost + (splits > 1 ? undivided_waves * (kAccumulatorQueries + splits * kAdditionQueries) : 0);
+}
+
 inline std::vector<int> rank_head_splits(const BackwardParams& params, const BackwardRow& row, int ctas) {
-  constexpr int kEvenWaves = 4,
-                kUnevenWaves = 8;  // With so many waves of tiles, the last one matters little.
   const Problem& p = params.problem;
-  if (params.reproducible) return {1};
+  if (params.reproducible) return {1};  // Splits are added up with atomics.
   std::vector<int> divisors;
   for (int splits = 1; splits <= p.heads_per_kv; ++splits) {
     if (p.heads_per_kv % splits == 0) divisors.push_back(splits);
   }
-  const int64_t tiles = int64_t{p.batch} * p.kv_heads * BackwardSchedule::count_positions(p, row.tile_keys);
-  const int64_t enough = (p.has_uneven_tiles() ? kUnevenWaves : kEvenWaves) * ctas;
-  const auto found = std::ranges::find_if(divisors, [&](int splits) { return tiles * splits >= enough; });
-  return with_first(found == divisors.end() ? p.heads_per_kv : *found, divisors);
+  std::ranges::stable_sort(divisors, {}, [&](int splits) { return head_split_cost(p, row, splits, ctas); });
+  return divisors;
 }
 
 // Two kernels repeat two of the five products, and spare dQ's accumulator. They are also reproducible as they
 // stand, which beats the accumulator's semaphore but for the narrowest heads.
 inline bool suits_two_kernels(const BackwardParams& params, const BackwardRow& row) {
-  return typical_keys(params.problem) <= row.up_to_keys || (params.reproducible && row.key_dim > 64);
+  // With GQA the fused kernel has fewer, larger heads, and hides less of the accumulator's upkeep.
+  const int most_keys = row.up_to_keys * (params.problem.heads_per_kv > 1 ? 2 : 1);
+  return typical_keys(params.problem) <= most_keys || (params.reproducible && row.key_dim > 64);
 }
 
 inline std::vector<Plan> plan_backward(const BackwardParams& params, Gpu gpu) {

@@ -41,7 +41,7 @@ struct BackwardRow {
   int stages = 0, d_out_stages = 0;
   int pairs_ahead = 0;  // Of lse and delta, read into registers early. See SharedColumnValues.
   int dq_tile_queries = 0, dq_stages = 0;
-  int up_to_keys = 0;  // Two kernels beat one while a query sees at most so many keys.
+  int up_to_keys = 0;  // Two kernels beat one while a query sees at most so many keys, without GQA.
 
   // sm80 only.
   int warps = 0;

@@ -103,8 +103,8 @@ Gpu current_gpu() {
 }
 
 // The rule is applied here, since only now is it known how XLA has split the batch. Python sized the
-// workspace for its choice. A later plan serves only if the program runs on another kind of GPU than it was
-// lowered for.
+// workspace for the choice on an even split. On another split, or another kind of GPU, a later plan may have
+// to serve.
 const Plan& choose(const std::vector<Plan>& plans, std::string_view pinned, size_t workspace_bytes) {
   for (const Plan& plan : plans) {
     if (!launchers().contains(plan.kernel) || plan.workspace_bytes > int64_t(workspace_bytes)) continue;

@@ -1,7 +1,6 @@
 // One way to run a call. An operator's planner lists them, its own choice first.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -32,12 +31,5 @@ struct Plan {
     return text;
   }
 };
-
-// The values to list for a setting: the rule's, then the others that a tuner may try.
-inline std::vector<int> with_first(int first, std::vector<int> others) {
-  std::erase(others, first);
-  others.insert(others.begin(), first);
-  return others;
-}
 
 }  // namespace jfa

@@ -22,7 +22,7 @@ _MARGIN = 1.02
 # A short call is repeated within its program until that takes so long, or Python's dispatch would be timed.
 _PROGRAM_SECONDS, _MOST_REPEATS = 1e-3, 32
 # The seconds of a timed turn: short while all plans compete, and longer in the final.
-_HEAT_SECONDS, _FINAL_SECONDS, _ROUNDS = 0.004, 0.02, 3
+_HEAT_SECONDS, _FINAL_SECONDS, _ROUNDS = 0.01, 0.03, 3
 
 
 def autotune(fn: Callable[..., Any], *args: Any) -> Tuning:

@@ -94,7 +94,7 @@ class Planner:
         return Choice(call, plan, plan.name == tuned, rivals, plan.workspace_bytes)
 
     def _choose_for_any(self, call: Call, gpus: list[Gpu]) -> Choice:
-        """Leaves room for the rule's choice on any of the GPUs, and for any larger share of the batch."""
+        """Leaves room for the rule's choice on any of the GPUs. That kernel fits any larger share too."""
         plans = [_built_plans(call, gpu)[0] for gpu in gpus or _OTHER_MACHINES[:1]]
         if self._site.is_exported or not gpus:
             plans += [_plans(call, gpu)[0] for gpu in _OTHER_MACHINES]

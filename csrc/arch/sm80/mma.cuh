@@ -44,6 +44,7 @@ __device__ __forceinline__ Piece load_piece(const PackedFragment<Element, Depth>
 template <class Element, int Columns>
 __device__ __forceinline__ void multiply_pieces(Fragment<Columns>& sums, int column, const Piece& a,
                                                 const Piece& b) {
+  static_assert(kIs16Bit<Element>);
   using Mma = std::conditional_t<std::is_same_v<Element, cutlass::half_t>, cute::SM80_16x8x16_F32F16F16F32_TN,
                                  cute::SM80_16x8x16_F32BF16BF16F32_TN>;
 #pragma unroll
