@@ -28,7 +28,7 @@ class StagedRowWriter {
 #pragma unroll
     for (int first = 0; first < Columns; first += 64) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
+      for (int i = 0; i < 4 && first + 16 * i < Columns; ++i) {
         auto word = [&](int r, int half) {
           const int c = first / 4 + 4 * i + 2 * half;
           return pack_pair<Element>(factors[r] * from(r, c), factors[r] * from(r, c + 1));

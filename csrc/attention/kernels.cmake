@@ -10,46 +10,72 @@ set(options --ftz=true --prec-div=false)
 # at the band's edges. A lone consumer serves problems too small to give every SM a taller tile.
 kernel_table(attention_forward sm90 ROW attention::ForwardRow HEADER attention/forward/sm90/launch.cuh
   LAUNCH attention::sm90::launch_forward OPTIONS ${options} FILE d@key_dim@
-  NAME d@key_dim@/@features@/@kind@_@tile_queries@x@block_keys@ ROWS
+  NAME d@dims@/@features@/@kind@_@tile_queries@x@block_keys@ ROWS
   "dtype   kind    features  key_dim  value_dim  tile_queries  block_keys  stages  speed  from_keys"
   "16-bit  tiled   plain       64       64        192           128         3       115      0"
   "16-bit  tiled   plain       64       64        128           128         3       100      0"
+  "16-bit  tiled   plain       64       64        128           208         2        95      0"
+  "16-bit  tiled   plain       96       96        192            96         3       112      0"
+  "16-bit  tiled   plain       96       96        128           128         2       100      0"
   "16-bit  tiled   plain      128      128        192            80         2       105   1024"
   "16-bit  tiled   plain      128      128        128           128         2       100      0"
   "16-bit  tiled   plain      128      128         64           128         3        65      0"
+  "16-bit  tiled   plain      192      128        128           128         2       100      0"
+  "16-bit  tiled   plain      192      192        128           112         2       100      0"
   "16-bit  tiled   plain      256      256        128            80         2       100      0"
   "16-bit  tiled   dropout     64       64        128           128         3       100      0"
   "16-bit  tiled   dropout    128      128        128           128         2       100      0"
+  "16-bit  tiled   mask        64       64        128           128         3       100      0"
+  "16-bit  tiled   mask       128      128        128           128         2       100      0"
+  "16-bit  tiled   mask       256      256        128            64         2       100      0"
+  "16-bit  tiled   cap        128      128        128           128         2       100      0"
+  "16-bit  tiled   cap        256      256        128            80         2       100      0"
+  "16-bit  tiled   terms       64       64        128           128         3       100      0"
+  "16-bit  tiled   terms      128      128        128           128         2       100      0"
   "16-bit  tiled   general     64       64        128           128         3       100      0"
   "16-bit  tiled   general    128      128        128            96         2       100      0"
   "16-bit  tiled   general    256      256        128            48         2       100      0"
-  "16-bit  decode  general     64       64         64           128         4       100      0"
+  "16-bit  decode  general     64       64         64            96         6       100      0"
   "16-bit  decode  general    128      128         64            96         4       100      0"
   "16-bit  decode  general    256      256         64            48         4       100      0")
 
-# The dK and dV kernel of a two-kernel row has the registers and shared memory that dQ takes in a fused one.
+# The dK and dV kernel of a two-kernel row has the registers and shared memory that dQ takes in a fused one. At
+# 192 and 128, dK and dV leave no registers for dQ, so there is no fused row.
 kernel_table(attention_backward sm90 ROW attention::BackwardRow HEADER attention/backward/sm90/launch.cuh
   LAUNCH attention::sm90::launch_backward OPTIONS ${options} FILE d@key_dim@
-  NAME d@key_dim@/@features@/@kind@_@tile_keys@x@block_queries@ ROWS
+  NAME d@dims@/@features@/@kind@_@tile_keys@x@block_queries@ ROWS
   "dtype   kind        features  key_dim  value_dim  tile_keys  block_queries  stages  d_out_stages  pairs_ahead"
   "16-bit  fused       plain       64       64        128        128            2       2             2"
+  "16-bit  fused       plain       96       96        128         64            2       2             8"
   "16-bit  fused       plain      128      128        128         64            2       2             8"
+  "16-bit  fused       plain      192      192        128         48            2       1             6"
+  "16-bit  fused       plain      192      192        128         64            2       1             8"
   "16-bit  fused       plain      256      256        128         48            2       1             2"
   "16-bit  fused       dropout     64       64        128         96            2       2             2"
   "16-bit  fused       dropout    128      128        128         64            2       2             2"
+  "16-bit  fused       mask        64       64        128        128            2       2             2"
+  "16-bit  fused       mask       128      128        128         64            2       2             2"
+  "16-bit  fused       mask       256      256        128         48            2       1             2"
+  "16-bit  fused       cap        128      128        128         64            2       2             1"
+  "16-bit  fused       cap        256      256        128         48            2       1             2"
+  "16-bit  fused       terms       64       64        128         96            2       2             2"
+  "16-bit  fused       terms      128      128        128         64            2       2             2"
   "16-bit  fused       general     64       64        128         64            2       2             2"
   "16-bit  fused       general    128      128        128         48            2       2             0"
   "16-bit  fused       general    256      256        128         32            2       2             2"
 
   "dtype   kind        features  key_dim  value_dim  tile_keys  block_queries  stages  d_out_stages  pairs_ahead  dq_tile_queries  dq_stages  up_to_keys"
   "16-bit  two_kernel  plain       64       64        128        128            3       3             2            192              8           384"
+  "16-bit  two_kernel  plain       96       96        128         96            2       2             2            128              6           512"
   "16-bit  two_kernel  plain      128      128        128         64            3       3             8            128              6           768"
+  "16-bit  two_kernel  plain      192      128        128         48            3       3             2            128              5             0"
+  "16-bit  two_kernel  plain      192      192        128         64            2       2             8            128              5          1024"
   "16-bit  two_kernel  plain      256      256        128         64            2       1             2            128              3          1280")
 
 # Here the general kernels serve dropout too.
 kernel_table(attention_forward sm80 ROW attention::ForwardRow HEADER attention/forward/sm80/launch.cuh
   LAUNCH attention::sm80::launch_forward OPTIONS ${options} FILE d@key_dim@
-  NAME d@key_dim@/@features@/@kind@_@tile_queries@x@block_keys@ ROWS
+  NAME d@dims@/@features@/@kind@_@tile_queries@x@block_keys@ ROWS
   "dtype   kind    features  key_dim  value_dim  tile_queries  block_keys  warps"
   "16-bit  tiled   plain       64       64        128           128         4"
   "16-bit  tiled   plain      128      128        128            64         4"
@@ -63,7 +89,7 @@ kernel_table(attention_forward sm80 ROW attention::ForwardRow HEADER attention/f
 
 kernel_table(attention_backward sm80 ROW attention::BackwardRow HEADER attention/backward/sm80/launch.cuh
   LAUNCH attention::sm80::launch_backward OPTIONS ${options} FILE d@key_dim@
-  NAME d@key_dim@/@features@/@kind@_@tile_keys@x@block_queries@ ROWS
+  NAME d@dims@/@features@/@kind@_@tile_keys@x@block_queries@ ROWS
   "dtype   kind   features  key_dim  value_dim  tile_keys  block_queries  warps  strip_queries"
   "16-bit  fused  plain       64       64        128         64            4      16"
   "16-bit  fused  plain      128      128        128         64            8      32"

@@ -10,11 +10,20 @@
 
 namespace jfa::attention {
 
-inline Features needed_features(const Problem& p) {
-  Features needed = p.soft_cap != 0 || p.bias.data || p.mask.data ? Features::kGeneral : Features::kPlain;
+// A kernel has one kind of option beside the plain ones, or all.
+inline Features needed_features(const Problem& p, bool makes_d_bias = false) {
+  using enum Features;
+  Features needed = kPlain;
+  auto need = [&](Features more) {
+    needed = includes(needed, more) ? needed : needed == kPlain ? more : kGeneral;
+  };
   for_each_array_option(p, [&](const char*, const void* array, Features features, auto...) {
-    if (array) needed = std::max(needed, features);
+    if (array) need(features);
   });
+  if (p.has_mask()) need(kMask);
+  if (p.bias.data) need(p.bias.query_stride == 0 && !makes_d_bias ? kTerms : kGeneral);
+  if (p.soft_cap != 0)
+    need(kSmallestFastCap <= p.soft_cap && p.soft_cap <= kLargestFastCap ? kCap : kGeneral);
   return needed;
 }
 
@@ -33,8 +42,8 @@ inline bool is_banded(const Problem& p) {
 // A family's rows of one kind that serve the problem with the least to spare. Heads narrower than a row's are
 // filled up with zeros, and take its time.
 template <class Row>
-std::vector<Kernel<Row>> tightest_rows(const Problem& p, Family family, typename Row::Kind kind) {
-  const Features needed = needed_features(p);
+std::vector<Kernel<Row>> tightest_rows(const Problem& p, Features needed, Family family,
+                                       typename Row::Kind kind) {
   auto excess = [](const Row& row) { return std::pair(row.key_dim + row.value_dim, row.features); };
   std::vector<Kernel<Row>> rows;
   for (const auto& row : table<Row>()) {
@@ -64,7 +73,9 @@ inline double forward_cost(const Problem& p, const ForwardRow& row, Gpu gpu) {
   if (keys < row.from_keys) return INFINITY;
   // A tile walks over the keys that any of its queries sees, which in a band are more for a taller tile.
   const double waste = is_banded(p) ? 1 + double(row.tile_queries) / larger(typical_keys(p), 1) : 1;
-  return waste * divide_up(tiles, gpu.multiprocessors) * row.tile_queries / row.speed;
+  // Where every tile sees all the keys, each pays for a whole last block.
+  const double padding = p.has_uneven_tiles() ? 1 : double(round_up(p.keys, row.block_keys)) / p.keys;
+  return waste * padding * divide_up(tiles, gpu.multiprocessors) * row.tile_queries / row.speed;
 }
 
 // Split-KV: among how many CTAs decoding divides the keys of a KV head, best first.
@@ -90,9 +101,10 @@ inline std::vector<int> rank_kv_splits(const Problem& p, int ctas) {
 inline std::vector<Plan> plan_forward(const Problem& p, Gpu gpu) {
   using enum ForwardRow::Kind;
   check_head_dims(p);
+  const Features needed = needed_features(p);
   std::vector<Plan> plans;
   for (Family family : families(gpu.capability)) {
-    for (const auto& row : tightest_rows<ForwardRow>(p, family, kDecode)) {
+    for (const auto& row : tightest_rows<ForwardRow>(p, needed, family, kDecode)) {
       if (int64_t{p.heads_per_kv} * p.queries > row.tile_queries) continue;
       for (int splits : rank_kv_splits(p, gpu.multiprocessors * ctas_per_multiprocessor(row))) {
         plans.push_back({row.name,
@@ -101,7 +113,7 @@ inline std::vector<Plan> plan_forward(const Problem& p, Gpu gpu) {
                          count_bytes<ForwardWorkspace>(p, row, splits)});
       }
     }
-    auto rows = tightest_rows<ForwardRow>(p, family, kTiled);
+    auto rows = tightest_rows<ForwardRow>(p, needed, family, kTiled);
     std::ranges::stable_sort(rows, {}, [&](const ForwardRow& row) { return forward_cost(p, row, gpu); });
     for (const auto& row : rows) {
       plans.push_back({row.name, {}, gpu.multiprocessors, count_bytes<ForwardWorkspace>(p, row, 1)});
@@ -113,7 +125,8 @@ inline std::vector<Plan> plan_forward(const Problem& p, Gpu gpu) {
 // The time that a row's tiles of keys take, in queries walked over by the busiest SM, if the query heads of a
 // KV head are divided among `splits` tiles. Undivided, dK and dV stay in registers, but long tiles leave SMs
 // idle.
-inline double head_split_cost(const Problem& p, const BackwardRow& row, int splits, int ctas) {
+inline double head_split_cost(const BackwardParams& params, const BackwardRow& row, int splits, int ctas) {
+  const Problem& p = params.problem;
   // For each tile of keys: zeroing and converting its accumulator for dK and dV, and one split's additions.
   constexpr double kAccumulatorQueries = 550, kAdditionQueries = 90;
   constexpr double kIdleShare = 0.3;  // Of a long tile: what SMs wait at the end, if tiles differ in length.
@@ -136,17 +149,19 @@ inline double head_split_cost(const Problem& p, const BackwardRow& row, int spli
   } else {
     cost = std::ceil(waves) * typical;
   }
-  return cost + (splits > 1 ? undivided_waves * (kAccumulatorQueries + splits * kAdditionQueries) : 0);
+  const int copies = params.reproducible ? splits : 1;
+  return cost +
+         (splits > 1 ? undivided_waves * (copies * kAccumulatorQueries + splits * kAdditionQueries) : 0);
 }
 
 inline std::vector<int> rank_head_splits(const BackwardParams& params, const BackwardRow& row, int ctas) {
   const Problem& p = params.problem;
-  if (params.reproducible) return {1};  // Splits are added up with atomics.
   std::vector<int> divisors;
   for (int splits = 1; splits <= p.heads_per_kv; ++splits) {
     if (p.heads_per_kv % splits == 0) divisors.push_back(splits);
   }
-  std::ranges::stable_sort(divisors, {}, [&](int splits) { return head_split_cost(p, row, splits, ctas); });
+  std::ranges::stable_sort(divisors, {},
+                           [&](int splits) { return head_split_cost(params, row, splits, ctas); });
   return divisors;
 }
 
@@ -162,11 +177,13 @@ inline std::vector<Plan> plan_backward(const BackwardParams& params, Gpu gpu) {
   using enum BackwardRow::Kind;
   const Problem& p = params.problem;
   check_head_dims(p);
+  const Features needed = needed_features(p, params.d_bias.data);
   std::vector<Plan> plans;
   for (Family family : families(gpu.capability)) {
-    auto rows = tightest_rows<BackwardRow>(p, family, kFused);
-    for (const auto& row : tightest_rows<BackwardRow>(p, family, kTwoKernel)) {
-      rows.insert(suits_two_kernels(params, row) ? rows.begin() : rows.end(), row);
+    auto rows = tightest_rows<BackwardRow>(p, needed, family, kFused);
+    for (const auto& row : tightest_rows<BackwardRow>(p, needed, family, kTwoKernel)) {
+      const bool is_tighter = rows.empty() || row.value_dim < rows[0].value_dim;
+      rows.insert(is_tighter || suits_two_kernels(params, row) ? rows.begin() : rows.end(), row);
     }
     for (const auto& row : rows) {
       for (int splits : rank_head_splits(params, row, gpu.multiprocessors * ctas_per_multiprocessor(row))) {

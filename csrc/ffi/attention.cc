@@ -20,9 +20,9 @@ int checked_count(const std::string& what, int64_t count) {
   return count;
 }
 
-// For a row-major [batch axes..., H, G, T, S] in which any axis may be 1.
+// For a row-major [batch axes..., H, G, T / block, S / block], rounded up, in which any axis may be 1.
 Pairwise read_pairwise(Call& call, const std::string& name, const Problem& problem,
-                       std::initializer_list<DType> dtypes) {
+                       std::initializer_list<DType> dtypes, int block = 1) {
   if (!call.has(name)) return {};
   if (call.batch_shape().size() > kMaxBatchAxes) {
     throw Unsupported(
@@ -32,7 +32,8 @@ Pairwise read_pairwise(Call& call, const std::string& name, const Problem& probl
   const auto& [dtype, shape, data] = call[name];
   if (std::ranges::count(dtypes, dtype) == 0) fail(name + " cannot be " + std::string(name_of(dtype)));
   Shape full = call.batch_shape();
-  full.insert(full.end(), {problem.kv_heads, problem.heads_per_kv, problem.queries, problem.keys});
+  full.insert(full.end(), {problem.kv_heads, problem.heads_per_kv, divide_up(problem.queries, block),
+                           divide_up(problem.keys, block)});
   if (!std::ranges::equal(shape, full,
                           [](int64_t size, int64_t whole) { return size == 1 || size == whole; })) {
     fail(name + " has shape " + to_string(shape) + ", which does not broadcast to " + to_string(full));
@@ -48,7 +49,38 @@ Pairwise read_pairwise(Call& call, const std::string& name, const Problem& probl
   return array;
 }
 
-Problem read_problem(Call& call) {
+// The bitmaps are uint32[..., 2, 64, 2]: for each, its rows by query and then its rows by key.
+void read_mask(Call& call, Problem& p, bool rows_are_keys) {
+  constexpr int kSize = BlockMask::kSize;
+  p.dense_mask = read_pairwise(call, "mask", p, {DType::kBool});
+  p.mask.blocks = read_pairwise(call, "mask_blocks", p, {DType::kInt32}, kSize);
+  if (!p.has_mask()) return;
+  if (p.dense_mask.data && p.mask.blocks.data) fail("mask and mask_blocks cannot come together");
+
+  const Shape& shape = call[p.dense_mask.data ? "mask" : "mask_blocks"].shape;
+  const int64_t matrices = count_elements({shape.begin(), shape.end() - 2});
+  // The most lists of blocks that any kernel makes: see BlockLists. No block has fewer than 16 columns.
+  const int64_t heads = shape.end()[-4] * shape.end()[-3];
+  const int64_t sets = heads * (matrices > heads || p.bounds || p.window || p.query_segments ? p.batch : 1);
+  const double blocks = sets * (divide_up(p.queries, kSize) + 1.0) * (divide_up(p.keys, kSize) + 1.0);
+  checked_count("the number of the mask's blocks", std::min(blocks, 1e18));
+  if (p.dense_mask.data) {
+    p.dense_matrices = matrices;
+    return;
+  }
+
+  const Buffer& bitmaps = call["mask_bitmaps"];
+  if (bitmaps.dtype != DType::kUint32 || bitmaps.shape.size() < 4 ||
+      Shape(bitmaps.shape.end() - 3, bitmaps.shape.end()) != Shape{2, kSize, 2}) {
+    fail("mask_bitmaps is " + std::string(name_of(bitmaps.dtype)) + to_string(bitmaps.shape) +
+         "; expected uint32[..., N, 2, 64, 2]");
+  }
+  p.mask.bitmaps = static_cast<const uint64_t*>(bitmaps.data) + (rows_are_keys ? kSize : 0);
+  p.mask.bitmap_count = checked_count("the number of bitmaps", count_elements(bitmaps.shape) / (4 * kSize));
+  p.mask.bitmap_stride = 2 * kSize;
+}
+
+Problem read_problem(Call& call, bool rows_are_keys) {
   const Shape value = call.split_batch("value", 3), query = call.split_batch("query", 4);
   const int64_t h = query[0], g = query[1], t = query[2], d = query[3], s = value[1], e = value[2];
 
@@ -74,6 +106,9 @@ Problem read_problem(Call& call) {
   p.window_right = call.attribute<int32_t>("window_right");
   p.soft_cap = call.attribute<float>("soft_cap");
   p.dropout_rate = call.attribute<float>("dropout_rate");
+  if (call.has("relative_bias") && !call["relative_bias"].shape.empty()) {
+    p.radius = checked_count("the length of the relative bias", call["relative_bias"].shape.back()) / 2;
+  }
   for_each_array_option(p, [&]<class T>(const char* name, T*& array, Features, auto... shape) {
     array = call.optional<T>(name, {shape...});
   });
@@ -84,7 +119,7 @@ Problem read_problem(Call& call) {
   }
 
   p.bias = read_pairwise(call, "bias", p, {DType::kFloat32, DType::kBfloat16, DType::kFloat16});
-  p.mask = read_pairwise(call, "mask", p, {DType::kBool});
+  read_mask(call, p, rows_are_keys);
   if (p.bias.data) p.bias_type = call["bias"].dtype;
   p.batch_axes = std::min<int>(call.batch_shape().size(), kMaxBatchAxes);
   std::copy_n(call.batch_shape().begin(), p.batch_axes, p.batch_shape);
@@ -94,7 +129,7 @@ Problem read_problem(Call& call) {
 class Forward : public Handler {
  public:
   explicit Forward(Call& call) {
-    const Problem& p = params_.problem = read_problem(call);
+    const Problem& p = params_.problem = read_problem(call, /*rows_are_keys=*/false);
     const int64_t h = p.kv_heads, g = p.heads_per_kv, t = p.queries;
     params_.sinks = call.optional<float>("sinks", {h, g});
     params_.out = call.required("out", p.dtype, {h, g, t, p.value_dim});
@@ -117,7 +152,7 @@ class Forward : public Handler {
 class Backward : public Handler {
  public:
   explicit Backward(Call& call) {
-    const Problem& p = params_.problem = read_problem(call);
+    const Problem& p = params_.problem = read_problem(call, /*rows_are_keys=*/true);
     const int64_t h = p.kv_heads, g = p.heads_per_kv, t = p.queries;
     params_.out = call.required("out", p.dtype, {h, g, t, p.value_dim});
     params_.d_out = call.required("d_out", p.dtype, {h, g, t, p.value_dim});
@@ -132,6 +167,14 @@ class Backward : public Handler {
     if (params_.d_bias.data) {
       if (!p.bias.data) fail("d_bias comes without a bias");
       params_.d_bias_size = count_elements(call["d_bias"].shape);
+    }
+    if (call.has("d_relative_bias")) {
+      if (!p.relative_bias) fail("d_relative_bias comes without a relative bias");
+      const Shape& shape = call["d_relative_bias"].shape;
+      const int copies =
+          checked_count("the number of copies of d_relative_bias", shape.size() < 2 ? 0 : shape.end()[-2]);
+      params_.d_relative_bias = call.required<float>("d_relative_bias", {h, g, copies, 2 * p.radius + 1});
+      params_.d_relative_bias_copies = copies;
     }
   }
 

@@ -10,6 +10,7 @@
 
 #include "arch/fragment.cuh"
 #include "arch/sm90/tma.h"
+#include "runtime/host_device.h"
 
 namespace jfa::sm90 {
 
@@ -19,17 +20,18 @@ constexpr int kWgmmaRows = 64;
 constexpr int kMaxSharedBytes = 227 * 1024;
 
 // A (rows, depth) matrix in shared memory. `Major` says which of the two is contiguous.
-template <cute::GMMA::Major Major, class Tensor>
+template <cute::GMMA::Major Major, class Tensor, int Depth>
 struct SharedOperand {
   Tensor tensor;
 };
 
-// A row-major matrix, stored as TMA writes it: boxes of 64 columns one after another, each swizzled.
+// A row-major matrix, stored as TMA writes it: boxes of 64 columns one after another, each swizzled. The
+// last box takes its whole room even if the matrix ends inside it.
 template <class Element, int Rows, int Columns>
 struct alignas(1024) SharedMatrix {
   static_assert(kIs16Bit<Element>);
-  static_assert(Rows % 8 == 0 && Columns % kBoxWidth == 0);
-  static constexpr int kBoxes = Columns / kBoxWidth;
+  static_assert(Rows % 8 == 0 && Columns % 16 == 0);
+  static constexpr int kBoxes = divide_up(Columns, kBoxWidth);
   Element boxes[kBoxes][Rows * kBoxWidth];
 
   // The 8 elements from a column that is a multiple of 8.
@@ -42,23 +44,23 @@ struct alignas(1024) SharedMatrix {
   __device__ auto rows(int part = 0) {
     using namespace cute;
     using View = Layout<Shape<Int<Count>, Shape<_64, Int<kBoxes>>>, Stride<_64, Stride<_1, Int<Rows * 64>>>>;
-    return operand<GMMA::Major::K, View>(boxes[0] + part * Count * kBoxWidth);
+    return operand<GMMA::Major::K, View, Columns>(boxes[0] + part * Count * kBoxWidth);
   }
 
   // The part-th Count columns, for a product that sums over the rows.
-  template <int Count = Columns>
+  template <int Count = kBoxes * kBoxWidth>
   __device__ auto columns(int part = 0) {
     using namespace cute;
     using View =
         Layout<Shape<Shape<_64, Int<Count / 64>>, Int<Rows>>, Stride<Stride<_1, Int<Rows * 64>>, _64>>;
-    return operand<GMMA::Major::MN, View>(boxes[part * (Count / kBoxWidth)]);
+    return operand<GMMA::Major::MN, View, Rows>(boxes[part * (Count / kBoxWidth)]);
   }
 
  private:
-  template <cute::GMMA::Major Major, class View>
+  template <cute::GMMA::Major Major, class View, int Depth>
   __device__ static auto operand(Element* first) {
     auto view = cute::make_tensor(cute::make_smem_ptr(first, cute::Swizzle<3, 4, 3>{}), View{});
-    return SharedOperand<Major, decltype(view)>{view};
+    return SharedOperand<Major, decltype(view), Depth>{view};
   }
 };
 
@@ -95,6 +97,7 @@ struct Atoms;
   };
 #define JFA_WIDTH(N) JFA_ATOMS(N, cutlass::bfloat16_t, BF16BF16) JFA_ATOMS(N, cutlass::half_t, F16F16)
 JFA_WIDTH(16)
+JFA_WIDTH(24)
 JFA_WIDTH(32)
 JFA_WIDTH(48)
 JFA_WIDTH(64)
@@ -106,13 +109,14 @@ JFA_WIDTH(144)
 JFA_WIDTH(160)
 JFA_WIDTH(176)
 JFA_WIDTH(192)
+JFA_WIDTH(208)
 JFA_WIDTH(256)
 #undef JFA_WIDTH
 #undef JFA_ATOMS
 
 // The descriptor of an operand's k-th 16 of depth. Its address counts 16 bytes.
-template <cute::GMMA::Major Major, class Tensor>
-__device__ __forceinline__ uint64_t descriptor(const SharedOperand<Major, Tensor>& operand, int k) {
+template <cute::GMMA::Major Major, class Tensor, int Depth>
+__device__ __forceinline__ uint64_t descriptor(const SharedOperand<Major, Tensor, Depth>& operand, int k) {
   using namespace cute;
   const auto layout = operand.tensor.layout();
   const auto first = [&] {
@@ -135,16 +139,16 @@ __device__ __forceinline__ void multiply(Fragment<N>& c, std::index_sequence<I..
 }  // namespace detail
 
 // Issues c = a b^T, or c += a b^T, for a of 64 rows and b of N rows. Products finish in the order of issue.
-template <int N, cute::GMMA::Major MajorA, class A, cute::GMMA::Major MajorB, class B>
-__device__ __forceinline__ void issue_wgmma(Fragment<N>& c, SharedOperand<MajorA, A> a,
-                                            SharedOperand<MajorB, B> b, bool accumulate = false) {
+template <int N, cute::GMMA::Major MajorA, class A, cute::GMMA::Major MajorB, class B, int Depth>
+__device__ __forceinline__ void issue_wgmma(Fragment<N>& c, SharedOperand<MajorA, A, Depth> a,
+                                            SharedOperand<MajorB, B, Depth> b, bool accumulate = false) {
   using namespace cute;
   using Element = typename B::value_type;
   using Atom = typename detail::Atoms<Element, N, MajorA, MajorB>::FromShared;
   fence_operand(c);
   warpgroup_arrive();
 #pragma unroll
-  for (int k = 0; k < size<1>(b.tensor) / 16; ++k) {
+  for (int k = 0; k < Depth / 16; ++k) {
     detail::multiply<Atom>(c, std::make_index_sequence<N / 2>{}, accumulate || k > 0,
                            detail::descriptor(a, k), detail::descriptor(b, k));
   }
@@ -154,7 +158,7 @@ __device__ __forceinline__ void issue_wgmma(Fragment<N>& c, SharedOperand<MajorA
 // Likewise with a in registers, which must not change until the product has finished.
 template <int N, class Element, int Depth, cute::GMMA::Major MajorB, class B>
 __device__ __forceinline__ void issue_wgmma(Fragment<N>& c, PackedFragment<Element, Depth>& a,
-                                            SharedOperand<MajorB, B> b, bool accumulate = false) {
+                                            SharedOperand<MajorB, B, Depth> b, bool accumulate = false) {
   using namespace cute;
   using Atom = typename detail::Atoms<Element, N, GMMA::Major::K, MajorB>::FromRegisters;
   fence_operand(a);

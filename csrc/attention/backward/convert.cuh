@@ -27,17 +27,23 @@ static __global__ void __launch_bounds__(kSpanThreads)
 }
 
 // For dK and dV, where a KV head's query heads were split among tiles. Each thread takes 4 columns.
-template <class Element, int Dim>
+template <class Element, int KeyDim, int ValueDim>
 static __global__ void __launch_bounds__(kSpanThreads)
     convert_dkv_accumulator(const __grid_constant__ BackwardParams params, const BackwardWorkspace workspace,
                             int64_t rows) {
-  const int64_t index = int64_t{blockIdx.x} * kSpanThreads + threadIdx.x, row = index / (Dim / 2);
-  const bool is_value = index / (Dim / 4) % 2;
-  const int column = index % (Dim / 4) * 4,
+  constexpr int kRowVectors = (KeyDim + ValueDim) / 4;
+  const int64_t index = int64_t{blockIdx.x} * kSpanThreads + threadIdx.x, row = index / kRowVectors;
+  const bool is_value = index % kRowVectors * 4 >= KeyDim;
+  const int column = index % kRowVectors * 4 - (is_value ? KeyDim : 0),
             width = is_value ? params.problem.value_dim : params.problem.key_dim;
   cutlass::arch::wait_on_dependent_grids();
   if (row >= rows || column >= width) return;
-  const float4 sums = __ldcs(reinterpret_cast<const float4*>(workspace.dkv_accumulator) + index);
+  float4 sums = {};
+  for (int copy = 0; copy < workspace.dkv_copies; ++copy) {
+    const float4 part = __ldcs(reinterpret_cast<const float4*>(workspace.dkv_accumulator) +
+                               copy * rows * kRowVectors + index);
+    sums = {sums.x + part.x, sums.y + part.y, sums.z + part.z, sums.w + part.w};
+  }
   *reinterpret_cast<uint2*>(static_cast<Element*>(is_value ? params.d_value : params.d_key) + row * width +
                             column) = {pack_pair<Element>(sums.x, sums.y),
                                        pack_pair<Element>(sums.z, sums.w)};
@@ -48,7 +54,7 @@ cudaError_t launch_convert_dq(const BackwardParams& params, const BackwardSchedu
                               const DqUpkeep& upkeep, const BackwardWorkspace& workspace,
                               bool overlaps_previous, cudaStream_t stream) {
   const Problem& p = params.problem;
-  return launch(convert_dq_accumulator<typename Config::Element, Config::kDim, Order>,
+  return launch(convert_dq_accumulator<typename Config::Element, Config::kKeyDim, Order>,
                 {SlotSpan::count(p), kSpanThreads, 0, overlaps_previous}, stream, params, workspace,
                 upkeep.converted_heads * schedule.query_heads(p) * spans_per_head(p.queries));
 }
@@ -60,9 +66,10 @@ cudaError_t launch_convert_dkv(const BackwardParams& params, const BackwardSched
   if (schedule.head_splits == 1) return cudaSuccess;
   const Problem& p = params.problem;
   const int64_t rows = int64_t{p.batch} * p.keys * p.kv_heads;
-  return launch(convert_dkv_accumulator<typename Config::Element, Config::kDim>,
-                {int(divide_up(rows * Config::kDim / 2, kSpanThreads)), kSpanThreads, 0, overlaps_previous},
-                stream, params, workspace, rows);
+  const int64_t vectors = rows * (Config::kKeyDim + Config::kValueDim) / 4;
+  return launch(convert_dkv_accumulator<typename Config::Element, Config::kKeyDim, Config::kValueDim>,
+                {int(divide_up(vectors, kSpanThreads)), kSpanThreads, 0, overlaps_previous}, stream, params,
+                workspace, rows);
 }
 
 }  // namespace jfa::attention

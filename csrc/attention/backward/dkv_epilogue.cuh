@@ -19,11 +19,12 @@ __device__ __forceinline__ void add_pair(float* sums, float first, float second)
 }
 
 // Where a KV head's query heads are split among tiles, each adds to a float32 accumulator instead.
-template <class Element, KeyGradient Which, int Dim, class Writer>
+template <class Config, KeyGradient Which, int Dim, class Writer>
 __device__ __forceinline__ void store_key_gradient(const BackwardParams& params,
                                                    const BackwardWorkspace& workspace, int head_splits,
                                                    const Tile& tile, int warp, Writer& writer,
                                                    const Fragment<Dim>& gradient, float factor) {
+  using Element = typename Config::Element;
   constexpr bool kIsValue = Which == KeyGradient::kValue;
   const Problem& problem = params.problem;
   const int first_key = tile.first_row + warp * kWarpRows;
@@ -38,11 +39,14 @@ __device__ __forceinline__ void store_key_gradient(const BackwardParams& params,
     });
     return;
   }
+  const int copy = workspace.dkv_copies > 1 ? unsigned(tile.query_heads.begin) / tile.query_heads.size() : 0;
+  const int64_t first_in_copy = first + int64_t{copy} * problem.batch * problem.keys * problem.kv_heads;
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     if (!exists(fragment_row(r))) continue;
-    const int64_t row = first + fragment_row(r) * problem.kv_heads;
-    float* sums = workspace.dkv_accumulator + (2 * row + kIsValue) * Dim + fragment_column(0);
+    const int64_t row = first_in_copy + fragment_row(r) * problem.kv_heads;
+    float* sums = workspace.dkv_accumulator + row * (Config::kKeyDim + Config::kValueDim) +
+                  kIsValue * Config::kKeyDim + fragment_column(0);
 #pragma unroll
     for (int c = 0; c < Dim / 4; c += 2) {
       add_pair(sums + 4 * c, factor * gradient(r, c), factor * gradient(r, c + 1));

@@ -25,7 +25,8 @@ __device__ void wait_for_tma_additions() {
 }
 
 // Tile n of a head adds to a query's dQ only after tile n - 1 has. Every tile walks from the last slot down
-// to the first, and publishes its progress as the number of slots that it will not add to again.
+// to the first, and publishes its progress as the number of slots that it will not add to again. A tile may
+// skip slots, so it publishes no progress that it has not first seen in the tile before.
 //
 // This cannot deadlock. Tiles are claimed in order, so tile n - 1 is already running, and it waits only for
 // earlier tiles in turn.
@@ -38,10 +39,8 @@ class DqSemaphore {
 
   __device__ DqSemaphore(const Problem& problem, const BackwardSchedule& schedule,
                          const BackwardWorkspace& workspace, const Tile& tile, int adder)
-      : counters_(
-            workspace.dq_semaphores +
-            (int64_t{tile.batch * problem.kv_heads + tile.kv_head} * schedule.positions + tile.position) *
-                Adders),
+      : counters_(workspace.dq_semaphores +
+                  (int64_t{schedule.head_of(problem, tile)} * schedule.positions + tile.position) * Adders),
         slots_from_query_0_(slot_count(problem.queries) - tile.slot_shift),
         adder_(adder),
         seen_(tile.position > 0 ? 0 : INT_MAX) {}

@@ -4,6 +4,8 @@
 #include <cutlass/arch/grid_dependency_control.h>
 #include <cutlass/array.h>
 
+#include <cute/numeric/math.hpp>
+
 #include "attention/backward/slot_span.cuh"
 #include "attention/schedule/segment_ranges.cuh"
 #include "attention/score/softmax.cuh"
@@ -12,11 +14,12 @@ namespace jfa::attention {
 
 // Fills the workspace with each query's offset, lse, delta and dropout seed, and zeroes the counters and dQ's
 // accumulator. It leaves out the accumulator of `spared_heads`, in [B, H, G], which DqKeeper zeroes.
-template <class Element, int Dim, PieceOrder Order>
+template <class Element, int KeyDim, int ValueDim, PieceOrder Order>
 static __global__ void __launch_bounds__(kSpanThreads)
     prepare_backward(const __grid_constant__ BackwardParams params, const BackwardWorkspace workspace,
                      Range spared_heads) {
-  constexpr int kRowThreads = Dim / 8, kRowsAtOnce = kSpanThreads / kRowThreads;
+  constexpr int kRowThreads = cute::bit_ceil(unsigned(ValueDim)) / 8,
+                kRowsAtOnce = kSpanThreads / kRowThreads;
   using Vector = cutlass::AlignedArray<Element, 8>;
   cutlass::arch::launch_dependent_grids();
   const Problem& problem = params.problem;
@@ -54,7 +57,7 @@ static __global__ void __launch_bounds__(kSpanThreads)
   const uint32_t seed = is_live && problem.dropout_rows ? problem.dropout_rows[own] : 0;
 
   if (!spared_heads.contains(head) && span.first_slot >= kSlotMargin) {
-    DqAccumulator<Dim, Order>(problem, workspace).zero_span(head, span.first_slot);
+    DqAccumulator<KeyDim, Order>(problem, workspace).zero_span(head, span.first_slot);
   }
   for (int64_t i = int64_t{blockIdx.x} * kSpanThreads + threadIdx.x; i < workspace.zeroed_vectors;
        i += int64_t{gridDim.x} * kSpanThreads) {
@@ -89,8 +92,12 @@ cudaError_t launch_prepare(const BackwardParams& params, const BackwardSchedule&
   if (params.d_bias.data) {
     JFA_RETURN_IF_ERROR(cudaMemsetAsync(params.d_bias.data, 0, params.d_bias_size * sizeof(float), stream));
   }
+  if (params.d_relative_bias) {
+    const int64_t size = int64_t{p.batch} * p.heads() * params.d_relative_bias_copies * (2 * p.radius + 1);
+    JFA_RETURN_IF_ERROR(cudaMemsetAsync(params.d_relative_bias, 0, size * sizeof(float), stream));
+  }
   JFA_RETURN_IF_ERROR(launch_find_segment_ranges(p, schedule, workspace.segment_ranges, stream));
-  return launch(prepare_backward<typename Config::Element, Config::kDim, Order>,
+  return launch(prepare_backward<typename Config::Element, Config::kKeyDim, Config::kValueDim, Order>,
                 {SlotSpan::count(p), kSpanThreads}, stream, params, workspace,
                 Range{upkeep.zeroed_heads.begin * query_heads, upkeep.zeroed_heads.end * query_heads});
 }

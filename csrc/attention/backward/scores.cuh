@@ -25,6 +25,8 @@ class QueryOffsets {
 
   __device__ bool any() const { return __any_sync(kWholeWarp, own_.x | own_.y | own_.z | own_.w); }
 
+  __device__ float operator()(int c) const { return SharedColumnValues<float, 0>(offsets_)(c); }
+
   // `scale` turns a score into a logit.
   __device__ __forceinline__ void subtract_from(Fragment<Queries>& scores, float scale) const {
     const SharedColumnValues<float, 0> offset(offsets_);
@@ -36,25 +38,25 @@ class QueryOffsets {
   uint4 own_;
 };
 
-template <int Queries, bool General>
+// Construct it while the first product runs.
+template <int Queries, Features Which>
 class BackwardScores {
- public:
-  // `on_edge` says that the band or the segments may hide something in the block.
-  __device__ __forceinline__ BackwardScores(const Block<Queries, true>& block, bool on_edge)
-      : block_(block), on_edge_(on_edge), visible_(find_visible<General>(block, on_edge)) {}
+  static constexpr bool kGeneral = Which == Features::kGeneral;
 
-  // Hidden scores become -inf. A general kernel also turns the others into logits.
+ public:
+  __device__ __forceinline__ BackwardScores(const Block<Queries, true>& block, Edges edges)
+      : block_(block), on_edge_(edges.any()), visible_(block, edges) {
+    terms_.load(block);
+  }
+
+  // Turns products into scores, -inf where hidden.
   __device__ __forceinline__ void apply_options(Fragment<Queries>& scores) {
-    if constexpr (General) {
-      to_logits(block_, on_edge_, visible_, scores,
-                [&](float slope, int r, int c) { cap_slopes_(r, c) = slope; });
-    } else if (on_edge_) {
-      visible_.apply(scores);
-    }
+    terms_.apply(scores, block_, [&](float slope, int r, int c) { cap_slopes_(r, c) = slope; });
+    if (on_edge_) visible_.apply(scores);
   }
 
   // What is still to be multiplied in after that.
-  __device__ float scale() const { return General ? 1 : block_.problem.scale; }
+  __device__ float scale() const { return softmax_scale<Which>(block_.problem); }
 
   // For scores from which the offsets have been subtracted.
   template <class Lse>
@@ -63,12 +65,41 @@ class BackwardScores {
     scores.for_each([&](float& score, int, int c) { score = fast_exp2(fmaf(score, to_log2, -lse(c))); });
   }
 
+  // A cap kernel goes from products to weights in one move, having no registers to keep the cap's slopes. It
+  // packs the weights at once, and leaves weight times slope in `products`.
+  template <class Element, class Lse>
+  __device__ __forceinline__ void to_capped_weights(Fragment<Queries>& products,
+                                                    PackedFragment<Element, Queries>& packed,
+                                                    const QueryOffsets<Queries>& offsets, bool has_offsets,
+                                                    const Lse& lse) {
+    // Only a sink can lift a row max so far above the cap, and it then takes all the weight.
+    static_assert(2 * kLargestFastCap <= kMaxFoldedRowMax);
+    if (has_offsets) products.for_each([&](float, int r, int c) { visible_.hide_if(offsets(c) != 0, r, c); });
+    const float to_argument = __fdividef(block_.problem.scale, scale()), to_log2 = scale() * kLog2E;
+    auto weigh = [&](auto capped) {
+      float weights[2];
+      products.for_each([&](float& product, int r, int c) {
+        const Tanh tanh = capped(__fmul_rn(product, to_argument), r, c);
+        weights[c % 2] = fast_exp2(fmaf(tanh.value, to_log2, -lse(c)));
+        product = weights[c % 2] * tanh.slope;
+        if (c % 2) packed.words[c / 2 * 2 + r] = pack_pair<Element>(weights[0], weights[1]);
+      });
+    };
+    if (!on_edge_ && !has_offsets && are_all_small(products, to_argument)) {
+      return weigh([](float x, int, int) { return small_tanh(x); });
+    }
+    weigh([&](float x, int r, int c) {
+      const Tanh tanh = any_tanh(x);
+      return Tanh{visible_(r, c) ? tanh.value : -INFINITY, tanh.slope};
+    });
+  }
+
   // `d` goes from the weights' gradient to that of the scaled products. Dropout also zeroes what it removes
   // from `weights`.
   template <class Delta, class Dropout>
   __device__ __forceinline__ void to_d_scores(Fragment<Queries>& d, Fragment<Queries>& weights,
                                               const Delta& delta, const Dropout& dropout,
-                                              const Pairwise& d_bias) const {
+                                              const BackwardParams& params) const {
     if (dropout.is_on()) {
       const float gain = dropout_gain<DropoutUse::kAlways>(block_.problem);
       dropout.for_each([&](bool kept, int r, int c) {
@@ -78,8 +109,11 @@ class BackwardScores {
     } else {
       d.for_each([&](float& d_weight, int r, int c) { d_weight = weights(r, c) * (d_weight - delta(c)); });
     }
-    if constexpr (General) {
-      if (d_bias.data) add_to_bias_gradient(d_bias, block_, visible_, d);
+    if constexpr (includes(Which, Features::kTerms)) {
+      if (params.d_relative_bias) add_to_relative_bias_gradient(params, block_, d);
+    }
+    if constexpr (kGeneral) {
+      if (params.d_bias.data) add_to_bias_gradient(params.d_bias, block_, visible_, d);
       if (block_.problem.soft_cap == 0) return;
       d.for_each([&](float& d_logit, int r, int c) { d_logit *= cap_slopes_(r, c); });
     }
@@ -89,7 +123,8 @@ class BackwardScores {
   Block<Queries, true> block_;
   bool on_edge_;
   Visibility<Queries> visible_;
-  Fragment<Queries> cap_slopes_;
+  ScoreTerms<Queries, true, Which> terms_;
+  Fragment<Queries> cap_slopes_;  // Only a general kernel keeps them.
 };
 
 }  // namespace jfa::attention

@@ -51,8 +51,8 @@ cudaError_t launch_combine_splits(const ForwardParams& params, const ForwardWork
                                   bool overlaps_previous, cudaStream_t stream) {
   if (splits == 1) return cudaSuccess;
   const Problem& p = params.problem;
-  return launch(combine_splits<typename Config::Element, Config::kDim>,
-                {p.batch * p.heads() * p.queries, Config::kDim, 0, overlaps_previous}, stream, params,
+  return launch(combine_splits<typename Config::Element, Config::kValueDim>,
+                {p.batch * p.heads() * p.queries, Config::kValueDim, 0, overlaps_previous}, stream, params,
                 workspace, splits);
 }
 

@@ -14,7 +14,7 @@ template <class Config>
 struct ForwardRows {
   using Element = typename Config::Element;
   static constexpr bool kDecode = Config::kDecode;
-  static constexpr int kDim = Config::kDim;
+  static constexpr int kDim = Config::kValueDim;
 
   const ForwardParams& params;
   const ForwardWorkspace& workspace;
@@ -33,7 +33,7 @@ struct ForwardRows {
   __device__ bool is_partial() const { return kDecode && kv_splits > 1; }
 
   __device__ Block<Config::kBlockKeys, false> block(int first_key) const {
-    const int row[2] = {fragment_row(0), fragment_row(1)};
+    const int first = kDecode ? fresh_lane_index() / 4 : fragment_row(0), row[2] = {first, first + 8};
     return {params.problem,
             tile,
             {query(row[0]), query(row[1])},

@@ -1,8 +1,7 @@
 // The tiles of keys that make dK and dV, and the steps of each.
 #pragma once
 
-#include "attention/schedule/order.h"
-#include "attention/schedule/tile.h"
+#include "attention/schedule/block_lists.h"
 
 namespace jfa::attention {
 
@@ -15,6 +14,7 @@ JFA_HOST_DEVICE int slot_count(int queries) { return kSlotMargin + round_up(quer
 // Rows are keys. The first come first, since under a causal mask they are seen the most. A tile walks over
 // G / head_splits query heads, and sums their dK and dV in registers.
 struct BackwardSchedule {
+  static constexpr bool kRowsAreKeys = true;
   TileOrder order;
   int tile_rows, block_columns, positions;
   int head_splits;  // How many tiles share the query heads of a KV head.
@@ -64,11 +64,14 @@ struct BackwardSchedule {
     return position * tile_rows - (length < problem.keys ? round_up(length, tile_rows) - length : 0);
   }
 
-  JFA_HOST_DEVICE Tile tile(const Problem& problem, const SegmentRange* segment_ranges, int index) const {
-    const auto [part, position] = order.at(index);
-    const unsigned head = unsigned(part) / head_splits;
-    const int first_query_head = (part - head * head_splits) * query_heads(problem);
-    Tile tile(problem, head, {first_query_head, first_query_head + query_heads(problem)}, position);
+  JFA_HOST_DEVICE TilePlace place(const Problem&, TileOrder::Place at) const {
+    return {unsigned(at.head) / head_splits, int(unsigned(at.head) % head_splits), at.tile};
+  }
+
+  JFA_HOST_DEVICE Tile tile(const Problem& problem, const SegmentRange* segment_ranges,
+                            TilePlace place) const {
+    const int position = place.position;
+    Tile tile(problem, place, query_heads(problem));
     tile.band = band(problem, tile.batch);
     tile.first_row = first_row(problem, tile.band, position);
     const int length = tile.band.columns.end;
@@ -103,24 +106,27 @@ struct DqUpkeep {
 
 // A step of a backward tile, which takes each block of queries for all its heads before it moves on to the
 // block in front.
-template <int Queries>
+template <int Queries, bool Masks>
 struct QueryPosition {
-  int first_query, query_head;
+  BlockWalk<Queries, Masks> block;
+  int query_head;
 
-  JFA_HOST_DEVICE static QueryPosition first(const Tile& tile) {
-    return {tile.columns_end - Queries, tile.query_heads.begin};
+  JFA_HOST_DEVICE static QueryPosition first(const Tile& tile, const BlockLists& lists) {
+    return {BlockWalk<Queries, Masks>::start(tile).next(lists), tile.query_heads.begin};
   }
-  JFA_HOST_DEVICE QueryPosition next(Range query_heads) const {
-    return query_head + 1 < query_heads.end ? QueryPosition{first_query, query_head + 1}
-                                            : QueryPosition{first_query - Queries, query_heads.begin};
+  JFA_HOST_DEVICE QueryPosition next(Range query_heads, const BlockLists& lists) const {
+    return query_head + 1 < query_heads.end ? QueryPosition{block, query_head + 1}
+                                            : QueryPosition{block.next(lists), query_heads.begin};
   }
+
+  JFA_HOST_DEVICE int first_query() const { return block.first_column(); }
 
   // Indices into [B, H, G] and [B, H, G, slots].
   JFA_HOST_DEVICE int64_t head(const Problem& problem, const Tile& tile) const {
     return (tile.batch * problem.kv_heads + tile.kv_head) * problem.heads_per_kv + query_head;
   }
   JFA_HOST_DEVICE int64_t first_slot(const Problem& problem, const Tile& tile) const {
-    return head(problem, tile) * slot_count(problem.queries) + tile.slot_shift + first_query;
+    return head(problem, tile) * slot_count(problem.queries) + tile.slot_shift + first_query();
   }
 };
 

@@ -64,17 +64,17 @@ JFA_HOST_DEVICE Band make_band(const Problem& problem, int batch) {
   // Diagonals -T and S already miss the rectangle, so clamping to them changes nothing and rules out
   // overflow.
   const int64_t offset = query_offset(problem, batch), lowest = -problem.queries, highest = problem.keys;
-  const int64_t first = problem.window_left < 0 ? lowest : offset - problem.window_left;
-  const int64_t last = problem.window_right < 0 ? highest : offset + problem.window_right;
+  int64_t first = problem.window_left < 0 ? lowest : offset - problem.window_left;
+  int64_t last = problem.window_right < 0 ? highest : offset + problem.window_right;
+  if (problem.window) {
+    const int32_t* window = problem.window + int64_t{batch} * problem.kv_heads * 2;
+    first = larger(first, offset - window[0]);
+    last = smaller(last, offset + window[1]);
+    if (last < first) first = last = highest;
+  }
   return {{0, query_length(problem, batch)},
           {0, key_length(problem, batch)},
           {int(clamped(first, lowest, highest)), int(clamped(last, lowest, highest)) + 1}};
 }
-
-// What the segment ids let a tile's rows see.
-struct SegmentRange {
-  Range columns;  // No column outside this matches a row.
-  int exact;      // Every column inside matches every row, so the tile need not compare ids.
-};
 
 }  // namespace jfa::attention

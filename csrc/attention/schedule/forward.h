@@ -8,6 +8,7 @@ namespace jfa::attention {
 
 // Rows are queries of one head. The last come first, since under a causal mask they see the most.
 struct ForwardSchedule {
+  static constexpr bool kRowsAreKeys = false;
   TileOrder order;
   int tile_rows, block_columns, positions;
 
@@ -24,10 +25,14 @@ struct ForwardSchedule {
     return round_up(problem.queries, 64) - (position + 1) * tile_rows;
   }
 
-  JFA_HOST_DEVICE Tile tile(const Problem& problem, const SegmentRange* segment_ranges, int index) const {
-    const auto [head, place] = order.at(index);
-    const int query_head = unsigned(place) % problem.heads_per_kv;
-    Tile tile(problem, head, {query_head, query_head + 1}, unsigned(place) / problem.heads_per_kv);
+  JFA_HOST_DEVICE TilePlace place(const Problem& problem, TileOrder::Place at) const {
+    return {unsigned(at.head), int(unsigned(at.tile) % problem.heads_per_kv),
+            int(unsigned(at.tile) / problem.heads_per_kv)};
+  }
+
+  JFA_HOST_DEVICE Tile tile(const Problem& problem, const SegmentRange* segment_ranges,
+                            TilePlace place) const {
+    Tile tile(problem, place, 1);
     tile.band = band(problem, tile.batch);
     tile.first_row = first_row(problem, tile.band, tile.position);
     if (problem.query_segments) tile.narrow(segment_ranges[tile.batch * positions + tile.position]);

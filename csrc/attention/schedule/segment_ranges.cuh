@@ -4,68 +4,101 @@
 #include <climits>
 
 #include "arch/fragment.cuh"
-#include "attention/schedule/backward.h"
+#include "attention/schedule/tile.h"
 #include "runtime/launch.h"
 
 namespace jfa::attention {
 
-constexpr int kSegmentRangeThreads = 256;
-static_assert(kSegmentRangeThreads >= 64 * kMaxConsumers, "A thread takes a row.");
+constexpr int kFewestSegmentThreads = 256, kMostSegmentThreads = 1024;
+static_assert(kFewestSegmentThreads >= 64 * kMaxConsumers, "A thread takes a row.");
+
+// A run of equal ids among a tile's rows, and the runs of that id among the columns.
+struct SegmentRuns {
+  int32_t id;
+  int begin, end, count;
+};
+
+// Notes where runs of the segments' ids begin and end among `columns`. By a whole CTA.
+__device__ inline void find_runs(const int32_t* ids, Range columns, SegmentRuns* segments,
+                                 int segment_count) {
+  constexpr int kBatch = 8;  // Loads in flight.
+  for (int first = columns.begin + threadIdx.x; first <= columns.end; first += kBatch * blockDim.x) {
+    int32_t before[kBatch], after[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      before[i] = __ldg(ids + clamped<int>(first + i * blockDim.x - 1, columns.begin, columns.end - 1));
+      after[i] = __ldg(ids + min(first + i * int(blockDim.x), columns.end - 1));
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int column = first + i * blockDim.x;
+      if (before[i] == after[i] && column != columns.begin && column != columns.end) continue;
+#pragma unroll 1
+      for (SegmentRuns* runs = segments; runs < segments + segment_count; ++runs) {
+        if (column > columns.begin && before[i] == runs->id) atomicMax(&runs->end, column);
+        if (column < columns.end && after[i] == runs->id)
+          atomicMin(&runs->begin, column), atomicAdd(&runs->count, 1);
+      }
+    }
+  }
+}
 
 // One CTA per tile position and batch entry. Static, like all that both families launch: the linker would
 // otherwise keep one family's copy for both.
 template <class Schedule>
-static __global__ void __launch_bounds__(kSegmentRangeThreads)
+static __global__ void __launch_bounds__(kMostSegmentThreads)
     find_segment_ranges(const __grid_constant__ Problem problem, const Schedule schedule,
                         SegmentRange* segment_ranges) {
-  constexpr bool kRowsAreKeys = std::is_same_v<Schedule, BackwardSchedule>;
-  __shared__ int32_t ids[kSegmentRangeThreads];  // One for each segment among the tile's rows.
-  __shared__ int segments, first, last, matches;
+  constexpr bool kRowsAreKeys = Schedule::kRowsAreKeys;
+  __shared__ SegmentRuns segments[64 * kMaxConsumers];
+  __shared__ int segment_count;
+  __shared__ Range reached, common[kMaxConsumers];
 
   const int batch = blockIdx.x / schedule.positions;
   const int32_t* queries = problem.query_segments + int64_t{batch} * problem.kv_heads * problem.queries;
   const int32_t* keys = problem.key_segments + int64_t{batch} * problem.kv_heads * problem.keys;
   const int32_t* row_ids = kRowsAreKeys ? keys : queries;
-  const int32_t* column_ids = kRowsAreKeys ? queries : keys;
   const Band band = schedule.band(problem, batch);
   const int first_row = schedule.first_row(problem, band, blockIdx.x % schedule.positions);
   const Range rows = band.rows & Range{first_row, first_row + schedule.tile_rows};
+  const int row = first_row + threadIdx.x;
+  const int32_t id = rows.contains(row) ? row_ids[row] : 0;
+  const bool starts_run = rows.contains(row) && (row == rows.begin || id != row_ids[row - 1]);
 
-  if (threadIdx.x == 0) segments = 0, first = INT_MAX, last = -1, matches = 0;
+  if (threadIdx.x == 0) segment_count = 0, reached = {INT_MAX, 0};
+  if (threadIdx.x < kMaxConsumers) common[threadIdx.x] = Range::everything();
   __syncthreads();
-  const int row = rows.begin + threadIdx.x;
-  if (row < rows.end && (row == rows.begin || row_ids[row] != row_ids[row - 1])) {
-    ids[atomicAdd(&segments, 1)] = row_ids[row];
-  }
+  if (starts_run) segments[atomicAdd(&segment_count, 1)] = {id, INT_MAX, 0, 0};
   __syncthreads();
-
   const Range columns = band.seen_by_any(rows);
-  int own_first = INT_MAX, own_last = -1, own_matches = 0;
-#pragma unroll 8
-  for (int column = columns.begin + threadIdx.x; column < columns.end; column += kSegmentRangeThreads) {
-    const int32_t id = __ldg(column_ids + column);
-    bool match = id == ids[0];
-#pragma unroll 1
-    for (int segment = 1; segment < segments; ++segment) match |= id == ids[segment];
-    if (match) own_first = min(own_first, column), own_last = column, ++own_matches;
-  }
-  atomicMin(&first, own_first);
-  atomicMax(&last, own_last);
-  atomicAdd(&matches, own_matches);
+  if (!columns.empty()) find_runs(kRowsAreKeys ? queries : keys, columns, segments, segment_count);
   __syncthreads();
 
-  if (threadIdx.x == 0) {
-    const Range reached = matches ? Range{first, last + 1} : Range{0, 0};
-    segment_ranges[blockIdx.x] = {reached, segments == 1 && matches == reached.size()};
+  SegmentRuns own{};
+  for (int i = 0; rows.contains(row) && i < segment_count; ++i) {
+    if (segments[i].id == id && segments[i].count > 0) own = segments[i];
   }
+  if (starts_run && own.count > 0) atomicMin(&reached.begin, own.begin), atomicMax(&reached.end, own.end);
+  if (starts_run || (rows.contains(row) && threadIdx.x % 64 == 0)) {
+    atomicMax(&common[threadIdx.x / 64].begin, own.begin);
+    atomicMin(&common[threadIdx.x / 64].end, own.end);
+  }
+  const bool has_gaps = __syncthreads_or(own.count > 1);
+
+  SegmentRange& range = segment_ranges[blockIdx.x];
+  if (threadIdx.x < schedule.tile_rows) range.of_row[threadIdx.x] = {own.begin, own.end};
+  if (threadIdx.x < kMaxConsumers) range.common[threadIdx.x] = common[threadIdx.x];
+  if (threadIdx.x == 0) range.columns = reached.empty() ? Range{0, 0} : reached, range.has_gaps = has_gaps;
 }
 
 template <class Schedule>
 static cudaError_t launch_find_segment_ranges(const Problem& problem, const Schedule& schedule,
                                               SegmentRange* segment_ranges, cudaStream_t stream) {
   if (!problem.query_segments) return cudaSuccess;
-  return launch(find_segment_ranges<Schedule>, {problem.batch * schedule.positions, kSegmentRangeThreads},
-                stream, problem, schedule, segment_ranges);
+  const int threads =
+      larger(problem.queries, problem.keys) > 8192 ? kMostSegmentThreads : kFewestSegmentThreads;
+  return launch(find_segment_ranges<Schedule>, {problem.batch * schedule.positions, threads}, stream, problem,
+                schedule, segment_ranges);
 }
 
 }  // namespace jfa::attention

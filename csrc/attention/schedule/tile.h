@@ -8,28 +8,45 @@ namespace jfa::attention {
 
 constexpr int kMaxConsumers = 3;  // Each takes 64 rows of a tile.
 
+// What the segment ids let a tile's rows see.
+struct SegmentRange {
+  Range columns;                                // No column outside this matches a row.
+  Range common[kMaxConsumers];                  // For each 64 rows, columns that match them all.
+  alignas(8) Range of_row[64 * kMaxConsumers];  // From a row's first match to its last.
+  int has_gaps;  // Some row does not match all of those, so the ids must be compared.
+};
+
+// Which tile.
+struct TilePlace {
+  unsigned head;  // An index into [B, H].
+  int group;      // Of the KV head's query heads, which a schedule divides into equal groups.
+  int position;
+};
+
 struct alignas(16) Tile {
   int batch, kv_head;
   Range query_heads;  // Which of the KV head's query heads.
   int position;       // Among the tiles of these heads.
   int first_row;      // May be negative.
   Band band;
+  const SegmentRange* segments;  // Null without segments, and when decoding.
   bool compare_segments;
   // Blocks count back from columns_end, so that none holds a column past its length, whatever lies there. The
   // last may start below 0, where TMA reads zeros. A tile that sees nothing has one such block.
   int columns_end, blocks;
   Range unmasked[kMaxConsumers];                 // For each 64 rows, the columns that need no mask.
-  int64_t bias_start, mask_start, d_bias_start;  // Where this KV head starts in each; general kernels only.
+  int64_t bias_start, mask_start, d_bias_start;  // Where this KV head starts in each, if the kernel reads it.
+  int first_entry;                               // With a mask, `blocks` counts the entries of BlockLists.
   int slot_shift;                                // Backward only: from a query to its slot in the workspace.
 
   Tile() = default;
 
-  // `head` indexes [B, H].
-  JFA_HOST_DEVICE Tile(const Problem& problem, unsigned head, Range query_heads, int position)
-      : batch(head / problem.kv_heads),
-        kv_head(head % problem.kv_heads),
-        query_heads(query_heads),
-        position(position),
+  JFA_HOST_DEVICE Tile(const Problem& problem, TilePlace place, int group_size)
+      : batch(place.head / problem.kv_heads),
+        kv_head(place.head % problem.kv_heads),
+        query_heads{place.group * group_size, (place.group + 1) * group_size},
+        position(place.position),
+        segments(nullptr),
         compare_segments(false) {}
 
   // For TileQueue. Every real tile has a block.
@@ -50,7 +67,8 @@ struct alignas(16) Tile {
 
   JFA_HOST_DEVICE void narrow(const SegmentRange& range) {
     band.columns = band.columns & range.columns;
-    compare_segments = !range.exact;
+    segments = &range;
+    compare_segments = range.has_gaps;
   }
 
   JFA_HOST_DEVICE void cover(Range columns, int block_columns) {
@@ -58,13 +76,19 @@ struct alignas(16) Tile {
     blocks = larger(divide_up(columns.size(), block_columns), 1);
   }
 
+  // Ids that must be compared may hide some of it.
+  JFA_HOST_DEVICE Range seen_by(int row) const {
+    return segments ? band.seen_by(row) & segments->of_row[row - first_row] : band.seen_by(row);
+  }
+
   // Rows outside `considered` count as seeing everything.
   JFA_HOST_DEVICE void find_unmasked(int consumers, Range considered) {
     for (int i = 0; i < consumers; ++i) {
       const Range rows = considered & Range{first_row + 64 * i, first_row + 64 * (i + 1)};
-      unmasked[i] = rows.empty()       ? Range::everything()
-                    : compare_segments ? Range{0, 0}
-                                       : band.seen_by_all(rows);
+      const Range in_segments = compare_segments ? Range{0, 0}
+                                : segments       ? segments->common[i]
+                                                 : Range::everything();
+      unmasked[i] = rows.empty() ? Range::everything() : band.seen_by_all(rows) & in_segments;
     }
   }
 };

@@ -1,82 +1,16 @@
 // Which scores of a block are visible, as one bit per register.
 #pragma once
 
-#include "arch/fragment.cuh"
-#include "attention/schedule/tile.h"
+#include "attention/score/block.cuh"
 
 namespace jfa::attention {
 
-// Where a thread's scores lie in the problem. `Transposed` blocks, the backward's, have keys as rows.
-template <int Columns, bool Transposed>
-struct Block {
-  const Problem& problem;
-  const Tile& tile;
-  int rows[2];
-  int query_heads[2];  // Each row's query head, among those of its KV head.
-  int first_column;
+// Why a block may hold hidden scores. Most blocks have neither reason, and take no mask.
+struct Edges {
+  bool of_band;  // Or of the segments.
+  bool of_mask;
 
-  __device__ int row_count() const { return Transposed ? problem.keys : problem.queries; }
-  __device__ int column_count() const { return Transposed ? problem.queries : problem.keys; }
-  __device__ int column(int c) const { return first_column + fragment_column(c); }
-
-  // Indices into [B, H] and [B, H, G].
-  __device__ int64_t kv_head() const { return int64_t{tile.batch} * problem.kv_heads + tile.kv_head; }
-  __device__ int64_t head(int r) const { return kv_head() * problem.heads_per_kv + query_heads[r]; }
-
-  template <class T>
-  __device__ T row_value(const T* values, int r) const {
-    return __ldg(values + min(unsigned(rows[r]), row_count() - 1));
-  }
-};
-
-// One value per column of a block. The warp loads each once, and shuffles it to the threads that need it.
-template <class T, int Columns>
-class ColumnValues {
- public:
-  template <bool Transposed>
-  __device__ __forceinline__ void load(const T* values, const Block<Columns, Transposed>& block) {
-#pragma unroll
-    for (int i = 0; i * kWarpThreads < Columns; ++i) {
-      const unsigned column = block.first_column + i * kWarpThreads + lane_index();
-      loaded_[i] = __ldg(values + min(column, block.column_count() - 1));
-    }
-  }
-
-  __device__ __forceinline__ void store(T* values) const {
-    static_assert(Columns % kWarpThreads == 0);
-#pragma unroll
-    for (int i = 0; i < Columns / kWarpThreads; ++i) values[i * kWarpThreads + lane_index()] = loaded_[i];
-  }
-
-  __device__ T operator()(int c) const {
-    return __shfl_sync(kWholeWarp, loaded_[c / 8], fragment_column(c % 8));
-  }
-
- private:
-  T loaded_[divide_up(Columns, kWarpThreads)];
-};
-
-// The same from shared memory. A load from there has a long latency while WGMMA reads its operands, so the
-// first `Ahead` pairs, as many as there are registers for, are read well before they are needed.
-template <class T, int Ahead>
-class SharedColumnValues {
- public:
-  __device__ explicit SharedColumnValues(const T* values)
-      : pairs_(reinterpret_cast<const Pair*>(values) + lane_index() % 4) {
-#pragma unroll
-    for (int j = 0; j < Ahead; ++j) ahead_[j] = pairs_[4 * j];
-  }
-
-  __device__ T operator()(int c) const {
-    const Pair pair = c / 2 < Ahead ? ahead_[c / 2] : pairs_[c / 2 * 4];
-    return c % 2 ? pair.y : pair.x;
-  }
-
- private:
-  using Pair = std::conditional_t<std::is_same_v<T, float>, float2, uint2>;
-
-  const Pair* pairs_;
-  Pair ahead_[larger(Ahead, 1)];
+  __device__ bool any() const { return of_band || of_mask; }
 };
 
 template <int Columns>
@@ -85,13 +19,14 @@ class Visibility {
   // Everything is visible.
   Visibility() = default;
 
-  // What the band and the segment ids allow.
   template <bool Transposed>
-  __device__ explicit Visibility(const Block<Columns, Transposed>& block) {
+  __device__ __forceinline__ Visibility(const Block<Columns, Transposed>& block, Edges edges) {
+    if (edges.of_mask) hide_masked(block);
+    if (!edges.of_band) return;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const Range seen = block.tile.band.seen_by(block.rows[r]);
-      bits_[r] = columns_before(seen.end - block.column(0)) & ~columns_before(seen.begin - block.column(0));
+      const Range seen = block.tile.seen_by(block.rows[r]);
+      bits_[r] &= columns_before(seen.end - block.column(0)) & ~columns_before(seen.begin - block.column(0));
     }
     if (block.tile.compare_segments) hide_other_segments(block);
   }
@@ -131,6 +66,41 @@ class Visibility {
       hide_if(id != own[1], 1, c);
     }
   }
+
+  // The block need not line up with the mask's, so each 64 columns of a row come from two bitmaps. A pair
+  // outside the arrays, which the band hides, reads some pair inside.
+  template <bool Transposed>
+  __device__ __forceinline__ void hide_masked(const Block<Columns, Transposed>& block) {
+    constexpr int kSize = BlockMask::kSize, kWords = divide_up(Columns, kSize);
+    const BlockMask& mask = block.problem.mask;
+    const unsigned row_stride = Transposed ? mask.blocks.key_stride : mask.blocks.query_stride;
+    const unsigned column_stride = Transposed ? mask.blocks.query_stride : mask.blocks.key_stride;
+    const int shift = block.column(0) & kSize - 1, first = block.column(0) - shift;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const unsigned row = min(unsigned(block.rows[r]), block.row_count() - 1);
+      const uint32_t* bitmaps = static_cast<const uint32_t*>(mask.blocks.data) + block.tile.mask_start +
+                                block.query_heads[r] * mask.blocks.query_head_stride +
+                                uint64_t{row / kSize} * row_stride;
+      uint64_t words[kWords + 1];
+#pragma unroll
+      for (int i = 0; i <= kWords; ++i) {
+        const unsigned column = min(unsigned(first + i * kSize), block.column_count() - 1);
+        const unsigned bitmap =
+            min(__ldg(bitmaps + uint64_t{column / kSize} * column_stride), mask.bitmap_count - 1);
+        words[i] = __ldg(mask.bitmaps + row % kSize + uint64_t{bitmap} * unsigned(mask.bitmap_stride));
+      }
+      bits_[r] = 0;
+#pragma unroll
+      for (int i = 0; i * 32 < Columns; ++i) {
+        const uint64_t from_own = words[i / 2] >> shift | words[i / 2 + 1] << 1 << (kSize - 1 - shift);
+        bits_[r] |= Bits{own_columns(from_own >> i % 2 * 32)} << 8 * i;
+      }
+    }
+  }
+
+  // Keeps the first two of every 8 bits. The product moves those four pairs side by side into its top byte.
+  __device__ static uint32_t own_columns(uint32_t bits) { return (bits & 0x03030303) * 0x01041040 >> 24; }
 
   Bits bits_[2] = {~Bits{0}, ~Bits{0}};
 };

@@ -44,13 +44,13 @@ struct RowStatistics {
 // updated only once a logit exceeds it by a margin (conditional rescaling, from FlashAttention-4). Most
 // blocks then need no shuffles and no correction of the output.
 //
-// `General` scores are finished logits. Others are raw products, whose scale folds into the exponent's one
+// `Logits` says that scores are finished logits. The scale of any others folds into the exponent's one
 // multiply-add.
-template <bool General>
+template <bool Logits>
 class OnlineSoftmax {
  public:
   OnlineSoftmax() = default;
-  __device__ explicit OnlineSoftmax(float scale) : scale_(General ? 1 : scale) {}
+  __device__ explicit OnlineSoftmax(float scale) : scale_(Logits ? 1 : scale) {}
 
   // Starts row r with one logit that has no value: a sink, or -inf.
   __device__ void reset(int r, float sink) {
@@ -93,7 +93,7 @@ class OnlineSoftmax {
       row_max_[r] = new_max;
       row_sum_[r] *= correction.values[r];
     }
-    if (!General && __any_sync(kWholeWarp, has_offset())) {
+    if (!Logits && __any_sync(kWholeWarp, has_offset())) {
       scores.for_each(
           [&](float& score, int r, int) { score = subtract_offset(score, scale_, offset_of(row_max_[r])); });
     }
@@ -105,7 +105,7 @@ class OnlineSoftmax {
   __device__ __forceinline__ void exponentiate(Fragment<Columns>& scores) {
     const float to_log2 = scale_ * kLog2E, shift[2] = {folded(0) * kLog2E, folded(1) * kLog2E};
     scores.for_each([&](float& score, int r, int) {
-      score = fast_exp2(General ? (score - row_max_[r]) * kLog2E : fmaf(score, to_log2, -shift[r]));
+      score = fast_exp2(Logits ? (score - row_max_[r]) * kLog2E : fmaf(score, to_log2, -shift[r]));
       row_sum_[r] += score;  // Of this thread's columns; finish() sums over the quad.
     });
   }
@@ -117,10 +117,10 @@ class OnlineSoftmax {
   static constexpr int kMarginBits = 4;
 
   // Whether a row needs its max subtracted first. One that has seen nothing yet has nothing to subtract
-  // it from, and general scores always have theirs subtracted.
+  // it from, and logits always have theirs subtracted.
   __device__ bool has_offset() const {
     auto is_huge = [](float row_max) { return fabsf(row_max) > kMaxFoldedRowMax && row_max != -FLT_MAX; };
-    return !General && (is_huge(row_max_[0]) || is_huge(row_max_[1]));
+    return !Logits && (is_huge(row_max_[0]) || is_huge(row_max_[1]));
   }
   __device__ float folded(int r) const { return fabsf(row_max_[r]) > kMaxFoldedRowMax ? 0 : row_max_[r]; }
 

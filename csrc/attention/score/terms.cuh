@@ -1,136 +1,120 @@
-// The score terms and the dense mask, which only the general kernels have. The forward and the backward pass
-// of both families call these. Each option is a branch that a whole warp takes or skips.
+// From the products Q K^T to the scores that the softmax takes. The forward and the backward pass of both
+// families share this. A kernel's features decide what a score is:
+//
+//   Features              A score is                      The softmax multiplies it by
+//   plain, dropout, mask  the product                     the scale
+//   cap                   tanh(scale * product / cap)     the cap
+//   terms, general        the logit                       1
 //
 // The backward pass must find the forward pass's logits to the bit: near -1e9, one bit is a factor of e^64.
 // So the compiler is not left to choose which products to fuse with the sum that follows.
 #pragma once
 
-#include "attention/score/mask.cuh"
-#include "attention/score/softmax.cuh"
+#include "attention/score/bias.cuh"
+#include "attention/score/relative_bias.cuh"
+#include "attention/score/soft_cap.cuh"
 
 namespace jfa::attention {
 
-// Calls f(element, r, c) for each pair of a block. `start` is where the tile's KV head starts in the array.
-// A pair outside the array, which is never visible, gets some element inside.
-template <class T, int Columns, bool Transposed, class F>
-__device__ __forceinline__ void for_each_pair(const Pairwise& array, int64_t start,
-                                              const Block<Columns, Transposed>& block, F f) {
-  // Both are 0, 1 or S.
-  const uint32_t row_stride = Transposed ? array.key_stride : array.query_stride;
-  const uint32_t column_bytes = (Transposed ? array.query_stride : array.key_stride) * sizeof(T);
-  char* rows[2];
-#pragma unroll
-  for (int r = 0; r < 2; ++r) {
-    const uint64_t row = min(unsigned(block.rows[r]), block.row_count() - 1);
-    rows[r] = static_cast<char*>(array.data) +
-              (start + block.query_heads[r] * array.query_head_stride + row * row_stride) * sizeof(T);
+template <Features Which>
+__device__ float softmax_scale(const Problem& problem) {
+  return includes(Which, Features::kTerms) ? 1 : Which == Features::kCap ? problem.soft_cap : problem.scale;
+}
+
+// Of the products.
+template <Features Which>
+__device__ float scale_of(const Problem& problem, const Tile& tile) {
+  return includes(Which, Features::kTerms) && problem.scales
+             ? __ldg(problem.scales + int64_t{tile.batch} * problem.kv_heads + tile.kv_head)
+             : problem.scale;
+}
+
+// Each option is a branch that a whole warp takes or skips. Call load() while the product runs, and apply()
+// after it.
+template <int Columns, bool Transposed, Features Which>
+class ScoreTerms {
+  static constexpr bool kGeneral = Which == Features::kGeneral;
+
+ public:
+  __device__ __forceinline__ void load(const Block<Columns, Transposed>& block) {
+    if constexpr (!kGeneral) load_terms(block);
   }
-#pragma unroll
-  for (int c = 0; c < Columns / 4; ++c) {
-    const uint64_t column = min(unsigned(block.column(c)), block.column_count() - 1);
-#pragma unroll
-    for (int r = 0; r < 2; ++r) f(reinterpret_cast<T*>(rows[r] + column * column_bytes), r, c);
-  }
-}
 
-template <int Columns, bool Transposed>
-__device__ __forceinline__ void hide_masked(const Block<Columns, Transposed>& block,
-                                            Visibility<Columns>& visible) {
-  for_each_pair<uint8_t>(
-      block.problem.mask, block.tile.mask_start, block,
-      [&](const uint8_t* allowed, int r, int c) { visible.hide_if(!__ldg(allowed), r, c); });
-}
-
-__device__ inline float scale_of(const Problem& problem, const Tile& tile) {
-  return problem.scales ? __ldg(problem.scales + int64_t{tile.batch} * problem.kv_heads + tile.kv_head)
-                        : problem.scale;
-}
-
-// Scales and caps the products. on_cap(slope, r, c) is given the cap's derivative.
-template <int Columns, bool Transposed, class OnCap>
-__device__ __forceinline__ void scale_and_cap(const Block<Columns, Transposed>& block,
-                                              Fragment<Columns>& scores, OnCap on_cap) {
-  const float scale = scale_of(block.problem, block.tile), cap = block.problem.soft_cap;
-  if (cap == 0) {
-    scores.for_each([&](float& score, int, int) { score = __fmul_rn(score, scale); });
-    return;
-  }
-  // The hardware's tanh has 11 bits, too few for a logit near a cap of 50. The closed form cancels near 0,
-  // which a large cap would magnify, so a series takes over there.
-  const float to_argument = __fdividef(scale, cap);
-  scores.for_each([&](float& score, int r, int c) {
-    const float x = score * to_argument, growth = fast_exp2(2 * kLog2E * x);
-    const float sigmoid = __fdividef(1, growth + 1);  // Of -2 x.
-    const float tanh = fabsf(x) < 0.05f ? x * fmaf(x * x, -1.f / 3, 1) : fmaf(-2, sigmoid, 1);
-    score = __fmul_rn(cap, tanh);
-    // 1 - tanh^2 would cancel near the cap. Saturating is free, and turns inf * 0 into 0.
-    on_cap(__saturatef(4 * sigmoid * (growth * sigmoid)), r, c);
-  });
-}
-
-template <class T, int Columns, bool Transposed>
-__device__ __forceinline__ void add_bias(const Block<Columns, Transposed>& block, Fragment<Columns>& logits) {
-  for_each_pair<T>(block.problem.bias, block.tile.bias_start, block,
-                   [&](const T* bias, int r, int c) { logits(r, c) += float(__ldg(bias)); });
-}
-
-// Adds the bias and ALiBi.
-template <int Columns, bool Transposed>
-__device__ __forceinline__ void add_terms(const Block<Columns, Transposed>& block,
-                                          Fragment<Columns>& logits) {
-  const Problem& problem = block.problem;
-  if (problem.bias.data) {
-    if (problem.bias_type == DType::kFloat32) add_bias<float>(block, logits);
-    if (problem.bias_type == DType::kBfloat16) add_bias<__nv_bfloat16>(block, logits);
-    if (problem.bias_type == DType::kFloat16) add_bias<__half>(block, logits);
-  }
-  if (problem.alibi_slopes) {
-    const int64_t offset = query_offset(problem, block.tile.batch);
-    float slope[2], distance[2];  // From the row to the thread's first column.
-#pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      slope[r] = __ldg(problem.alibi_slopes + block.head(r));
-      distance[r] = block.column(0) - block.rows[r] + (Transposed ? offset : -offset);
+  // on_cap(slope, r, c) is given the cap's derivative.
+  template <class OnCap>
+  __device__ __forceinline__ void apply(Fragment<Columns>& scores, const Block<Columns, Transposed>& block,
+                                        OnCap on_cap) {
+    const Problem& problem = block.problem;
+    if constexpr (kGeneral) load_terms(block);  // It has no registers to hold them earlier.
+    if constexpr (Which == Features::kCap) {
+      const float to_argument = __fdividef(problem.scale, problem.soft_cap);
+      if (are_all_small(scores, to_argument)) {
+        scores.for_each(
+            [&](float& score, int, int) { score = small_tanh(__fmul_rn(score, to_argument)).value; });
+      } else {
+        scores.for_each(
+            [&](float& score, int, int) { score = any_tanh(__fmul_rn(score, to_argument)).value; });
+      }
+    } else if constexpr (includes(Which, Features::kTerms)) {
+      scale_and_cap(scores, problem, on_cap);
+      if (problem.bias.data) {
+        if constexpr (kGeneral) {
+          add_bias(block, scores);
+        } else {
+          key_bias_.add_to(scores);
+        }
+      }
+      if (problem.alibi_slopes) add_alibi(scores);
+      if (problem.relative_bias) relative_bias_.template add_to<Transposed || !kGeneral>(scores, block);
     }
-    logits.for_each([&](float& logit, int r, int c) {
-      logit = fmaf(-slope[r], fabsf(distance[r] + float(c / 2 * 8 + c % 2)), logit);
+  }
+
+  __device__ __forceinline__ void apply(Fragment<Columns>& scores, const Block<Columns, Transposed>& block) {
+    apply(scores, block, [](float, int, int) {});
+  }
+
+ private:
+  __device__ __forceinline__ void load_terms(const Block<Columns, Transposed>& block) {
+    if constexpr (!includes(Which, Features::kTerms)) return;
+    const Problem& problem = block.problem;
+    scale_ = scale_of<Which>(problem, block.tile);
+    if (!kGeneral && problem.bias.data) key_bias_.load(block);
+    if (problem.alibi_slopes) {
+      const int64_t offset = query_offset(problem, block.tile.batch);
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        slopes_[r] = __ldg(problem.alibi_slopes + block.head(r));
+        distances_[r] = block.column(0) - block.rows[r] + (Transposed ? offset : -offset);
+      }
+    }
+    if (problem.relative_bias) relative_bias_.load(block);
+  }
+
+  template <class OnCap>
+  __device__ __forceinline__ void scale_and_cap(Fragment<Columns>& scores, const Problem& problem,
+                                                OnCap on_cap) const {
+    if (!kGeneral || problem.soft_cap == 0) {
+      return scores.for_each([&](float& score, int, int) { score = __fmul_rn(score, scale_); });
+    }
+    const float to_argument = __fdividef(scale_, problem.soft_cap);
+    scores.for_each([&](float& score, int r, int c) {
+      const Tanh tanh = any_tanh(__fmul_rn(score, to_argument));
+      score = __fmul_rn(problem.soft_cap, tanh.value);
+      on_cap(tanh.slope, r, c);
     });
   }
-}
 
-// What is visible in a block. `on_edge` says that the band or the segments may hide something.
-template <bool General, int Columns, bool Transposed>
-__device__ __forceinline__ Visibility<Columns> find_visible(const Block<Columns, Transposed>& block,
-                                                            bool on_edge) {
-  Visibility<Columns> visible;
-  if (on_edge) visible = Visibility<Columns>(block);
-  if constexpr (General) {
-    if (block.problem.mask.data) hide_masked(block, visible);
+  __device__ __forceinline__ void add_alibi(Fragment<Columns>& logits) const {
+    logits.for_each([&](float& logit, int r, int c) {
+      logit = fmaf(-slopes_[r], fabsf(distances_[r] + float(c / 2 * 8 + c % 2)), logit);
+    });
   }
-  return visible;
-}
 
-// Turns raw products into logits, -inf where hidden.
-template <int Columns, bool Transposed, class OnCap>
-__device__ __forceinline__ void to_logits(const Block<Columns, Transposed>& block, bool on_edge,
-                                          const Visibility<Columns>& visible, Fragment<Columns>& scores,
-                                          OnCap on_cap) {
-  scale_and_cap(block, scores, on_cap);
-  add_terms(block, scores);
-  if (on_edge || block.problem.mask.data) visible.apply(scores);
-}
-
-template <int Columns, bool Transposed>
-__device__ __forceinline__ void add_to_bias_gradient(const Pairwise& d_bias,
-                                                     const Block<Columns, Transposed>& block,
-                                                     const Visibility<Columns>& visible,
-                                                     const Fragment<Columns>& d_logits) {
-  for_each_pair<float>(d_bias, block.tile.d_bias_start, block, [&](float* sum, int r, int c) {
-    // As a predicate: around atomicAdd the compiler would branch.
-    asm volatile(
-        "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p red.relaxed.gpu.global.add.f32 [%0], %1; }" ::"l"(sum),
-        "f"(d_logits(r, c)), "r"(unsigned(visible(r, c))));
-  });
-}
+  // Left unset, those of an absent term would hold their registers all around a main loop.
+  float scale_;
+  float slopes_[2] = {}, distances_[2] = {};  // ALiBi's, from each row to the thread's first column.
+  KeyBias<Columns, Transposed> key_bias_{};
+  RelativeBias<Columns, Transposed> relative_bias_{};
+};
 
 }  // namespace jfa::attention

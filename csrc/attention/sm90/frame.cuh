@@ -20,18 +20,13 @@
 
 namespace jfa::attention::sm90 {
 
-using jfa::warp_uniform;
-
-__device__ inline Range warp_uniform(Range range) {
-  return {warp_uniform(range.begin), warp_uniform(range.end)};
-}
-
 template <bool Condition, class T>
 using OnlyIf = std::conditional_t<Condition, T, std::monostate>;
 
-// At dimension 256 the operands leave no shared memory for the epilogue.
-template <int Dim>
-using RowWriterFor = std::conditional_t<(Dim < 256), StagedRowWriter, ShufflingRowWriter>;
+// The widest operands leave no shared memory for the epilogue.
+template <class Config>
+using RowWriterFor =
+    std::conditional_t<(Config::kKeyDim + Config::kValueDim <= 320), StagedRowWriter, ShufflingRowWriter>;
 
 static __global__ void zero_vectors(int4* vectors, int64_t count) {
   cutlass::arch::launch_dependent_grids();

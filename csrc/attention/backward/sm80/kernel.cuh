@@ -26,10 +26,10 @@ template <class Entry, Gradients Makes>
 class Backward {
   using Config = RowConfig<Entry>;
   using Element = typename Config::Element;
-  using Accumulator = DqAccumulator<Config::kDim, PieceOrder::kByValue>;
+  using Accumulator = DqAccumulator<Config::kKeyDim, PieceOrder::kByValue>;
   static constexpr bool kMakesDk = Makes != Gradients::kDv, kMakesDv = Makes != Gradients::kDqAndDk;
   static constexpr bool kGeneral = Config::kGeneral;
-  static constexpr int kDim = Config::kDim, kKeys = Entry::kRow.tile_keys,
+  static constexpr int kDim = Config::kKeyDim, kKeys = Entry::kRow.tile_keys,
                        kQueries = Entry::kRow.block_queries;
   static constexpr int kWarps = Entry::kRow.warps,
                        kSlices = kKeys / (kWarps * kWarpRows);  // Of a warp's keys.
@@ -37,8 +37,9 @@ class Backward {
   // A warp needs only its own values. The plain kernels have no shared memory left for them, and the general
   // ones no registers.
   static constexpr bool kValuesInRegisters = !kGeneral;
-  using Position = QueryPosition<kQueries>;
+  using Position = QueryPosition<kQueries, Config::kMasks>;
 
+  static_assert(Config::kValueDim == kDim && (kGeneral || Config::kFeatures == Features::kPlain));
   static_assert(Entry::kRow.kind == BackwardRow::Kind::kFused);
   static_assert(kKeys == kWarps * kSlices * kWarpRows && kKeys % 64 == 0 && kKeys <= 64 * kMaxConsumers);
   static_assert(kQueries <= 64 && kQueries % kStrip == 0, "A row of `d_scores` holds a block.");
@@ -68,13 +69,10 @@ class Backward {
     // Tiles that wait for each other must start in order, which the hardware does not promise for CTAs.
     const bool ordered = kMakesDk && args.params.reproducible;
     const int index = ordered ? atomicAdd(args.workspace.claimed_dk_tiles, 1) : blockIdx.x;
-    Tile tile = args.schedule.tile(problem, args.workspace.segment_ranges, index);
+    Tile tile;
+    find_tile<Config::kFeatures>(tile, problem, args.schedule, args.workspace, index);
     tile.find_unmasked(kKeys / 64, Range::everything());
-    if constexpr (kGeneral) {
-      tile.bias_start = tile.start_in(problem.bias, problem);
-      tile.mask_start = tile.start_in(problem.mask, problem);
-      tile.d_bias_start = tile.start_in(args.params.d_bias, problem);
-    }
+    if constexpr (kGeneral) tile.d_bias_start = tile.start_in(args.params.d_bias, problem);
     shared.tile = tile;
     shared.all_queries = HeadRows<Element>::of_queries(problem.query, problem.key_dim, problem, tile);
     shared.all_d_out = HeadRows<Element>::of_queries(args.params.d_out, problem.value_dim, problem, tile);
@@ -88,8 +86,9 @@ class Backward {
         warp_(warp_index()) {}
 
   __device__ __forceinline__ void run() {
-    const Range query_heads{warp_uniform(tile_.query_heads.begin), warp_uniform(tile_.query_heads.end)};
-    Position at{warp_uniform(Position::first(tile_).first_query), query_heads.begin};
+    const BlockLists& lists = args_.workspace.block_lists;
+    const Range query_heads = warp_uniform(tile_.query_heads);
+    Position at{warp_uniform(Position::first(tile_, lists).block), query_heads.begin};
     start_copying_rows(shared_.keys, problem_.key, problem_.key_dim);
     start_copying_queries(at, 0);
     start_copying_d_out(at);
@@ -102,7 +101,7 @@ class Backward {
     int steps_left = warp_uniform(tile_.steps()), stage = 0;
 #pragma unroll 1
     do {
-      const auto next = at.next(query_heads);
+      const auto next = at.next(query_heads, lists);
       finish_copies();  // Every warp has also finished with the last dS.
       if (steps_left > 1) start_copying_queries(next, stage ^ 1);
 #pragma unroll 1
@@ -116,7 +115,7 @@ class Backward {
     } while (--steps_left > 0);
 
     if constexpr (kMakesDk) {
-      store<KeyGradient::kKey>(d_key_, kGeneral ? scale_of(problem_, tile_) : problem_.scale);
+      store<KeyGradient::kKey>(d_key_, scale_of<Config::kFeatures>(problem_, tile_));
       if (args_.params.reproducible) semaphore().finish();
     }
     if constexpr (kMakesDv) store<KeyGradient::kValue>(d_value_, dropout_gain<Config::kDropout>(problem_));
@@ -127,7 +126,7 @@ class Backward {
   __device__ __forceinline__ void take_strip(Position at, int stage, int strip) {
     const auto& queries = shared_.queries[stage];
     const auto& statistics = shared_.statistics[stage];
-    const int first_query = at.first_query + strip;
+    const int first_query = at.first_query() + strip;
     const bool on_edge = !tile_.unmasked[first_key(0) / 64].contains({first_query, first_query + kStrip});
     auto block = [&](int slice) {
       const int key = tile_.first_row + first_key(slice) + fragment_row(0);
@@ -142,7 +141,8 @@ class Backward {
     Fragment<kStrip> weights[kSlices] = {}, d_scores[kSlices] = {};
     if (!kGeneral && on_edge) {
 #pragma unroll
-      for (int slice = 0; slice < kSlices; ++slice) Visibility<kStrip>(block(slice)).apply(weights[slice]);
+      for (int slice = 0; slice < kSlices; ++slice)
+        Visibility<kStrip>(block(slice), {true}).apply(weights[slice]);
     }
     add_product<kDim>(weights, shared_.keys.rows(first_key(0)), queries.rows(strip));
     const bool has_offsets = offsets.any();
@@ -161,14 +161,15 @@ class Backward {
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
       const Dropout<kStrip, Config::kDropout> dropout(problem_, [&] { return block(slice); });
-      BackwardScores<kStrip, kGeneral> scores(block(slice), kGeneral && on_edge);
+      BackwardScores<kStrip, Config::kFeatures> scores(block(slice),
+                                                       {kGeneral && on_edge, at.block.is_partial()});
       if constexpr (kGeneral) {
         scores.apply_options(weights[slice]);
         if (has_offsets) offsets.subtract_from(weights[slice], scores.scale());
       }
       scores.to_weights(weights[slice], lse);
       if constexpr (kMakesDk) {
-        scores.to_d_scores(d_scores[slice], weights[slice], delta, dropout, args_.params.d_bias);
+        scores.to_d_scores(d_scores[slice], weights[slice], delta, dropout, args_.params);
         packed_d_scores[slice].assign(d_scores[slice]);
       } else {
         dropout.apply(weights[slice]);
@@ -191,10 +192,9 @@ class Backward {
     constexpr int kPatchRows = kPatchSlices * kWarpRows, kPatchQueries = smaller(kQueries, 32);
     constexpr int kPatchesAcross = kQueries / kPatchQueries;
     constexpr int kPatchesPerWarp = kDim / kPatchRows * kPatchesAcross / kWarps;
-    if (args_.params.reproducible && at.query_head == 0) {
-      if (at.first_query + kQueries != tile_.columns_end)
-        semaphore().announce_added_from(at.first_query + kQueries);
-      semaphore().wait_to_add_from(at.first_query);
+    if (args_.params.reproducible && at.query_head == tile_.query_heads.begin) {
+      semaphore().wait_to_add_from(at.first_query());
+      semaphore().announce_added_from(at.first_query() + kQueries);
     }
 
 #pragma unroll 1
@@ -205,7 +205,7 @@ class Backward {
       add_product<kKeys>(d_query, shared_.keys.columns(row), shared_.d_scores.columns(query));
 #pragma unroll
       for (int slice = 0; slice < kPatchSlices; ++slice) {
-        const int slot = tile_.slot_shift + at.first_query + query;
+        const int slot = tile_.slot_shift + at.first_query() + query;
         Accumulator::add(Accumulator(problem_, args_.workspace)
                              .address(at.head(problem_, tile_), row / kWarpRows + slice, slot),
                          d_query[slice]);
@@ -238,7 +238,7 @@ class Backward {
 
   __device__ __forceinline__ void start_copying_queries(Position at, int stage) {
     start_copy<kThreads>(shared_.queries[stage], shared_.all_queries.query_head(at.query_head),
-                         at.first_query);
+                         at.first_query());
     constexpr int kVectors = kQueries / 4;  // Of each statistic.
     if (threadIdx.x >= 3 * kVectors) return;
     const BackwardWorkspace& workspace = args_.workspace;
@@ -250,7 +250,7 @@ class Backward {
   }
 
   __device__ __forceinline__ void start_copying_d_out(Position at) {
-    start_copy<kThreads>(shared_.d_out, shared_.all_d_out.query_head(at.query_head), at.first_query);
+    start_copy<kThreads>(shared_.d_out, shared_.all_d_out.query_head(at.query_head), at.first_query());
   }
 
   template <KeyGradient Which>
@@ -258,8 +258,8 @@ class Backward {
     ShufflingRowWriter writer;
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
-      store_key_gradient<Element, Which>(args_.params, args_.workspace, args_.schedule.head_splits, tile_,
-                                         warp_ * kSlices + slice, writer, gradient[slice], factor);
+      store_key_gradient<Config, Which>(args_.params, args_.workspace, args_.schedule.head_splits, tile_,
+                                        warp_ * kSlices + slice, writer, gradient[slice], factor);
     }
   }
 

@@ -4,24 +4,29 @@
 #include "attention/backward/convert.cuh"
 #include "attention/backward/prepare.cuh"
 #include "attention/backward/sm80/kernel.cuh"
+#include "attention/schedule/list_blocks.cuh"
 #include "attention/sm80/frame.cuh"
 
 namespace jfa::attention::sm80 {
 
 template <class Entry>
-cudaError_t launch_backward(const BackwardParams& params, const Plan& plan, cudaStream_t stream) {
+cudaError_t launch_backward(const BackwardParams& given, const Plan& plan, cudaStream_t stream) {
   using Config = RowConfig<Entry>;
   using enum Gradients;
   constexpr BackwardRow row = Entry::kRow;
   constexpr PieceOrder kOrder = PieceOrder::kByValue;
-  const int head_splits = plan.setting("head_splits");
-  const BackwardSchedule schedule(params.problem, row.tile_keys, row.block_queries,
-                                  plan.multiprocessors * ctas_per_multiprocessor(row), head_splits,
+  BackwardParams params = given;
+  const int head_splits = plan.setting("head_splits"),
+            ctas = plan.multiprocessors * ctas_per_multiprocessor(row);
+  const BackwardSchedule schedule(params.problem, row.tile_keys, row.block_queries, ctas, head_splits,
                                   params.reproducible);
   const auto workspace = lay_out<BackwardWorkspace>(params.workspace, params, row, head_splits);
 
   JFA_RETURN_IF_ERROR(launch_prepare<Config, kOrder>(params, schedule, {}, workspace, stream));
-  if constexpr (Config::kDim < 256) {
+  if constexpr (Config::kMasks) {
+    JFA_RETURN_IF_ERROR(launch_list_blocks(params.problem, schedule, workspace, ctas, stream));
+  }
+  if constexpr (Config::kKeyDim < 256) {
     JFA_RETURN_IF_ERROR(launch_attention<Backward<Entry, kAll>>({params, schedule, workspace}, stream));
   } else {
     JFA_RETURN_IF_ERROR(launch_attention<Backward<Entry, kDv>>({params, schedule, workspace}, stream));

@@ -26,7 +26,8 @@ struct DkvKernel {
 
   __device__ __forceinline__ static void consume(const Arguments& args, Shared& shared, int warp_index) {
     Warp::for_each_tile(args, shared, warp_index, [](Warp warp) {
-      Fragment<Config::kDim> d_key, d_value;
+      Fragment<Config::kKeyDim> d_key;
+      Fragment<Config::kValueDim> d_value;
       warp.for_each_step([&](const typename Warp::Step& step) {
         typename Warp::Packed weights, d_scores;
         warp.make_weights_and_d_scores(step, weights, d_scores);

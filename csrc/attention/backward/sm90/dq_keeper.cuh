@@ -62,7 +62,7 @@ struct DqKeeper {
       const int batch = flat_head / problem.heads(), head_in_batch = flat_head % problem.heads();
 #pragma unroll 1
       for (int slot = first; slot < end; slot += 8) {
-        accumulator().template convert<Element, 64>(params, batch, head_in_batch, slot);
+        accumulator().template convert<Element, Dim % 64 ? 32 : 64>(params, batch, head_in_batch, slot);
       }
     }
   }

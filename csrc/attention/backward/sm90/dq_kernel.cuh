@@ -27,8 +27,10 @@ template <class Entry>
 class DqKernel {
   using Config = RowConfig<Entry>;
   using Element = typename Config::Element;
-  static constexpr int kDim = Config::kDim, kStages = Entry::kRow.dq_stages;
-  using Rows = SharedMatrix<Element, kWgmmaRows, kDim>;
+  static constexpr int kKeyDim = Config::kKeyDim, kValueDim = Config::kValueDim,
+                       kStages = Entry::kRow.dq_stages;
+  using KeyRows = SharedMatrix<Element, kWgmmaRows, kKeyDim>;
+  using ValueRows = SharedMatrix<Element, kWgmmaRows, kValueDim>;
 
   static_assert(Config::kFeatures == Features::kPlain, "It applies neither score terms nor dropout.");
   static_assert(kStages >= 3, "A step holds its values and keys, and the keys of the step before.");
@@ -50,12 +52,18 @@ class DqKernel {
   };
 
   struct Shared {
-    Rows queries[kConsumers], d_outs[kConsumers];
-    Rows blocks[kStages];
-    RowWriterFor<kDim> writers[kWarps];
+    KeyRows queries[kConsumers];
+    ValueRows d_outs[kConsumers];
+    union {
+      KeyRows keys;
+      ValueRows values;  // Or rows of `out`.
+    } blocks[kStages];
+    RowWriterFor<Config> writers[kWarps];
     Pipeline<1> row_pipelines[kConsumers];
     Pipeline<kStages> pipeline;
     TileQueue<Tile> tiles;
+
+    __device__ auto& block(uint32_t item) { return blocks[pipeline.stage(item)]; }
 
     __device__ void init() {
       for (auto& row_pipeline : row_pipelines) row_pipeline.init(kWarpgroupWarps);
@@ -69,27 +77,32 @@ class DqKernel {
     shared.tiles.template fill<true>(
         args.schedule.order.count(), args.workspace.claimed_dq_tiles,
         [&](int index, Tile& tile) {
-          tile = args.schedule.tile(problem, args.workspace.segment_ranges, index);
+          find_tile<Config::kFeatures>(tile, problem, args.schedule, args.workspace, index);
           tile.find_unmasked(kConsumers, {0, problem.queries});
         },
         [&](const Tile& tile) {
           // At dimension 256 this would push the keys out of L2.
-          for (int consumer = 0; kDim < 256 && consumer < kConsumers; ++consumer) {
-            for (auto* map : {&args.query, &args.d_out, &args.out})
-              prefetch_rows<kDim>(*map, queries_of(problem, tile, consumer));
+          for (int consumer = 0; kKeyDim < 256 && consumer < kConsumers; ++consumer) {
+            const RowsAt rows = queries_of(problem, tile, consumer);
+            prefetch_rows<kKeyDim>(args.query, rows);
+            for (auto* map : {&args.d_out, &args.out}) prefetch_rows<kValueDim>(*map, rows);
           }
         });
   }
 
   __device__ static void produce(const Arguments& args, Shared& shared) {
     uint32_t item = 0;
+    auto load = [&](auto& to, const CUtensorMap& from, RowsAt at) {
+      copy_rows(to, from, at, shared.pipeline.acquire_for_copy(item++, sizeof(to)));
+    };
     for (uint32_t number = 0; shared.tiles.wait(number); shared.tiles.release_alone(number++)) {
       const Tile& tile = shared.tiles[number];
 #pragma unroll 1
       for (int consumer = 0; consumer < kConsumers; ++consumer) {
         const RowsAt rows = queries_of(args.params.problem, tile, consumer);
-        load_rows(shared.pipeline, shared.blocks, item++, args.out, rows);
-        uint64_t* barrier = shared.row_pipelines[consumer].acquire_for_copy(number, 2 * sizeof(Rows));
+        load(shared.block(item).values, args.out, rows);
+        uint64_t* barrier =
+            shared.row_pipelines[consumer].acquire_for_copy(number, sizeof(KeyRows) + sizeof(ValueRows));
         copy_rows(shared.d_outs[consumer], args.d_out, rows, barrier);
         copy_rows(shared.queries[consumer], args.query, rows, barrier);
       }
@@ -99,8 +112,8 @@ class DqKernel {
       for (int block = 0; block < blocks; ++block) {
         shared.tiles.request_next_in_time(blocks - block, blocks);
         keys.first_row -= kKeys;
-        load_rows(shared.pipeline, shared.blocks, item++, args.value, keys);
-        load_rows(shared.pipeline, shared.blocks, item++, args.key, keys);
+        load(shared.block(item).values, args.value, keys);
+        load(shared.block(item).keys, args.key, keys);
       }
     }
   }
@@ -149,8 +162,8 @@ class DqKernel {
 
   // Leaves dQ's product running.
   __device__ __forceinline__ void take_step(int first_key, bool on_edge, bool first) {
-    Rows &values = shared_.blocks[shared_.pipeline.stage(item_)],
-         &keys = shared_.blocks[shared_.pipeline.stage(item_ + 1)];
+    ValueRows& values = shared_.block(item_).values;
+    KeyRows& keys = shared_.block(item_ + 1).keys;
     Fragment<kKeys> weights, d_scores;
     shared_.pipeline.wait(item_);
     issue_wgmma(d_scores, shared_.d_outs[consumer_].rows(), values.rows());
@@ -159,7 +172,7 @@ class DqKernel {
     shared_.pipeline.wait(item_ + 1);
     issue_wgmma(weights, shared_.queries[consumer_].rows(), keys.rows());
     Visibility<kKeys> visible;
-    if (on_edge) visible = Visibility<kKeys>(block(first_key));
+    if (on_edge) visible = Visibility<kKeys>(block(first_key), {true});
 
     wait_wgmma<1>(d_scores);
     shared_.pipeline.release(item_);
@@ -202,8 +215,7 @@ class DqKernel {
     Fragment<kWgmmaRows> products;
     skip_items(consumer_);
     shared_.pipeline.wait(item_);
-    issue_wgmma(products, shared_.d_outs[consumer_].rows(),
-                shared_.blocks[shared_.pipeline.stage(item_)].rows());
+    issue_wgmma(products, shared_.d_outs[consumer_].rows(), shared_.block(item_).values.rows());
     wait_wgmma<0>(products);
     shared_.pipeline.release(item_++);
     skip_items(kConsumers - 1 - consumer_);
@@ -268,7 +280,7 @@ class DqKernel {
   float d_lse_[2], offset_[2], lse_[2], delta_[2];
   bool has_offsets_;
   PackedFragment<Element, kKeys> packed_d_scores_{};
-  Fragment<kDim> d_query_{};
+  Fragment<kKeyDim> d_query_{};
 };
 
 }  // namespace jfa::attention::sm90

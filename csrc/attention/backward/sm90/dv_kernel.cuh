@@ -1,4 +1,4 @@
-// dV alone, for head dimension 256, where it does not fit in registers beside dK. It computes the scores once
+// dV alone, for the widest heads, where it does not fit in registers beside dK. It computes the scores once
 // more.
 //
 //   dV += P^T dO
@@ -15,7 +15,7 @@ namespace jfa::attention::sm90 {
 template <class Element, int Dim, Features Which>
 struct DvKernel {
   // It loads no values, which leaves shared memory for taller blocks and a staged epilogue.
-  struct Config : FeatureConfig<Element, Dim, Which> {
+  struct Config : FeatureConfig<Element, Dim, Dim, Which> {
     static constexpr int kBlockQueries = Which == Features::kGeneral ? 48 : 64, kPairsAhead = 2;
     static constexpr int kQueryStages = 2, kDOutStages = 2;
     static constexpr bool kLoadsValues = false, kMakesDv = true;

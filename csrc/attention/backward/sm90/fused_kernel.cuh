@@ -15,7 +15,7 @@
 //   dq_semaphores       adder of the tile before     adder warp       (DqSemaphore, if reproducible)
 //
 // The converter takes no tiles, and waits for the kernel before this one by itself.
-// At dimension 256 no shared memory is left to stage dQ, and the consumers are their own adders.
+// Where no shared memory is left to stage dQ, the consumers are their own adders.
 #pragma once
 
 #include "attention/backward/sm90/dq_keeper.cuh"
@@ -30,28 +30,36 @@ class FusedKernel {
   using Config = KeyTileConfig<Entry>;
   using Arguments = KeyTileArguments;
   static constexpr int kConsumers = kKeyTileConsumers;
-  static constexpr bool kStagesDq = Config::kDim < 256;
-  // DqKeeper takes 8 registers from each consumer thread, which only the plain kernels can spare.
-  static constexpr bool kKeepsDq = kStagesDq && Config::kFeatures == Features::kPlain;
-  static constexpr int kProducerRegisters = kKeepsDq ? 40 : 24;
 
  private:
   using Element = typename Config::Element;
   using Warp = KeyTileWarp<Config>;
   using Position = typename Warp::Position;
-  using Accumulator = DqAccumulator<Config::kDim, PieceOrder::kByThread>;
-  using Keeper = DqKeeper<Element, Config::kDim>;
-  static constexpr int kDim = Config::kDim, kQueries = Config::kBlockQueries;
-  // The consumers divide a step's dQ^T, [kDim, kQueries], into panels of 64 rows. At dimension 64 they divide
-  // its queries instead.
-  static constexpr int kPanels = larger(kDim / 128, 1), kPanelQueries = kDim == 64 ? kQueries / 2 : kQueries;
-  static_assert(!kStagesDq || kPanels == 1);
+  using Accumulator = DqAccumulator<Config::kKeyDim, PieceOrder::kByThread>;
+  using Keeper = DqKeeper<Element, Config::kKeyDim>;
+  static constexpr int kQueries = Config::kBlockQueries;
+  // A step's dQ^T is made in panels of 64 rows. The consumers divide the panels or, if there is an odd
+  // number, the queries.
+  static constexpr int kAllPanels = divide_up(Config::kKeyDim, kWgmmaRows);
+  static constexpr bool kDividesQueries = kAllPanels % 2;
+  static constexpr int kPanels = kDividesQueries ? kAllPanels : kAllPanels / 2;
+  static constexpr int kPanelQueries = kDividesQueries ? kQueries / 2 : kQueries;
+  using DScores = SharedMatrix<Element, kQueries, kTileKeys>[2];
+  using Staged = StagedDq<kPanelQueries, kPanels>[kConsumers];
 
  public:
+  static constexpr bool kStagesDq =
+      sizeof(KeyTileLoads<Config>) + sizeof(DScores) + sizeof(Staged) < kMaxSharedBytes;
+  // DqKeeper takes 8 registers from each consumer thread, which only the narrower plain kernels can spare.
+  static constexpr bool kKeepsDq =
+      kStagesDq && Config::kFeatures == Features::kPlain && Config::kKeyDim <= 128;
+  static constexpr int kProducerRegisters = kKeepsDq ? 40 : 24;
+  static_assert(kStagesDq || Config::kKeyDim % kWgmmaRows == 0, "Only the adder leaves out part of a panel.");
+
   struct Shared {
     KeyTileLoads<Config> loads;
-    SharedMatrix<Element, kQueries, kTileKeys> d_scores[2];
-    OnlyIf<kStagesDq, StagedDq<kPanelQueries>[kConsumers]> staged_dq;
+    DScores d_scores;
+    OnlyIf<kStagesDq, Staged> staged_dq;
     Pipeline<2> d_score_pipeline;
 
     __device__ void init() {
@@ -150,12 +158,11 @@ class FusedKernel {
   // Leaves them for the adder warp, or adds them to the accumulator.
   __device__ __forceinline__ void hand_over_dq(Position at) {
     if constexpr (kStagesDq) {
-      shared_.staged_dq[warp_.consumer].leave(previous_step(), warp_.warp % kWarpgroupWarps, d_query_[0]);
+      shared_.staged_dq[warp_.consumer].leave(previous_step(), warp_.warp % kWarpgroupWarps, d_query_);
     } else {
-      if (warp_.args.params.reproducible && at.query_head == 0) {
-        if (at.first_query + kQueries != warp_.tile.columns_end)
-          semaphore().announce_added_from(at.first_query + kQueries);
-        semaphore().wait_to_add_from(at.first_query);
+      if (warp_.args.params.reproducible && at.query_head == warp_.tile.query_heads.begin) {
+        semaphore().wait_to_add_from(at.first_query());
+        semaphore().announce_added_from(at.first_query() + kQueries);
       }
       float* to = dq_address(warp_.args, warp_.tile, at, warp_.warp);
       const int64_t panel_stride = kWarpgroupWarps * accumulator(warp_.args).slice_stride();
@@ -167,6 +174,7 @@ class FusedKernel {
 
   // The adder warp adds what the consumers have staged to the accumulator.
   __device__ static void run_adder(const Arguments& args, Shared& shared) {
+    const BlockLists& lists = args.workspace.block_lists;
     uint32_t step = 0;
     for (uint32_t number = 0; shared.loads.tiles.wait(number); shared.loads.tiles.release(number++)) {
       const Tile& tile = shared.loads.tiles[number];
@@ -174,19 +182,18 @@ class FusedKernel {
       DqSemaphore<1> semaphore(args.params.problem, args.schedule, args.workspace, tile, 0);
       if constexpr (kKeepsDq) fence_global_for_tma();  // The zeros were ordinary stores.
 
-      Position at{warp_uniform(Position::first(tile).first_query), warp_uniform(tile.query_heads.begin)};
+      Position at{warp_uniform(Position::first(tile, lists).block), warp_uniform(tile.query_heads.begin)};
 #pragma unroll 1
-      for (int left = warp_uniform(tile.steps()); left > 0; --left, ++step, at = at.next(tile.query_heads)) {
-        const bool ordered = args.params.reproducible && at.query_head == 0;
-        if (ordered) semaphore.wait_to_add_from(at.first_query);
+      for (int left = warp_uniform(tile.steps()); left > 0;
+           --left, ++step, at = at.next(tile.query_heads, lists)) {
+        const bool ordered = args.params.reproducible && at.query_head == tile.query_heads.begin;
+        if (ordered) semaphore.wait_to_add_from(at.first_query());
 #pragma unroll 1
         for (int consumer = 0; consumer < kConsumers; ++consumer) {
           shared.staged_dq[consumer].add(step, dq_address(args, tile, at, consumer * kWarpgroupWarps),
-                                         accumulator(args).slice_stride());
+                                         accumulator(args).slice_stride(), slices_of(consumer));
         }
-        if (ordered && at.first_query + kQueries != tile.columns_end) {
-          semaphore.announce_added_from<kConsumers>(at.first_query + kQueries);
-        }
+        if (ordered) semaphore.announce_added_from<kConsumers>(at.first_query() + kQueries);
       }
       if (args.params.reproducible) semaphore.finish();
       if constexpr (kKeepsDq) keeper(args).announce_added(tile);
@@ -196,13 +203,17 @@ class FusedKernel {
   // Where a consumer warp's 16 rows of its first panel belong.
   __device__ static float* dq_address(const Arguments& args, const Tile& tile, Position at, int warp) {
     const int consumer = warp / kWarpgroupWarps;
-    return accumulator(args).address(at.head(args.params.problem, tile),
-                                     first_panel(consumer) * kWarpgroupWarps + warp % kWarpgroupWarps,
-                                     tile.slot_shift + at.first_query + query_half(consumer) * kPanelQueries);
+    return accumulator(args).address(
+        at.head(args.params.problem, tile), first_panel(consumer) * kWarpgroupWarps + warp % kWarpgroupWarps,
+        tile.slot_shift + at.first_query() + query_half(consumer) * kPanelQueries);
   }
 
-  __device__ static int first_panel(int consumer) { return kDim == 64 ? 0 : consumer * kPanels; }
-  __device__ static int query_half(int consumer) { return kDim == 64 ? consumer : 0; }
+  __device__ static int first_panel(int consumer) { return kDividesQueries ? 0 : consumer * kPanels; }
+  __device__ static int query_half(int consumer) { return kDividesQueries ? consumer : 0; }
+  __device__ static int slices_of(int consumer) {
+    if (Config::kKeyDim % kWgmmaRows == 0) return kPanels * kWarpgroupWarps;
+    return Accumulator::kSlices - first_panel(consumer) * kWarpgroupWarps;
+  }
   __device__ uint32_t previous_step() const { return warp_.step_number - 1; }
 
   __device__ static Accumulator accumulator(const Arguments& args) {
@@ -218,7 +229,8 @@ class FusedKernel {
 
   Shared& shared_;
   Warp& warp_;
-  Fragment<kDim> d_key_, d_value_;
+  Fragment<Config::kKeyDim> d_key_;
+  Fragment<Config::kValueDim> d_value_;
   Fragment<kPanelQueries> d_query_[kPanels];
 };
 

@@ -28,9 +28,9 @@ struct KeyTileConfig : RowConfig<Entry> {
   static constexpr int kBlockQueries = Entry::kRow.block_queries, kPairsAhead = Entry::kRow.pairs_ahead;
   static constexpr int kQueryStages = Entry::kRow.stages, kDOutStages = Entry::kRow.d_out_stages;
   static constexpr bool kLoadsValues = true;
-  // At dimension 256 dK and dV do not both fit in registers, and dv_kernel.cuh makes dV.
-  static constexpr bool kMakesDv = Entry::kRow.key_dim < 256;
-  using RowWriter = RowWriterFor<Entry::kRow.key_dim>;
+  // Where dK and dV do not both fit in registers, dv_kernel.cuh makes dV.
+  static constexpr bool kMakesDv = Entry::kRow.key_dim + Entry::kRow.value_dim <= 320;
+  using RowWriter = RowWriterFor<RowConfig<Entry>>;
 
   static_assert(Entry::kRow.tile_keys == kTileKeys);
 };
@@ -46,8 +46,9 @@ struct KeyTileArguments {
 template <class Config>
 struct KeyTileLoads {
   using Element = typename Config::Element;
-  using Position = QueryPosition<Config::kBlockQueries>;
-  static constexpr int kDim = Config::kDim, kQueries = Config::kBlockQueries;
+  using Position = QueryPosition<Config::kBlockQueries, Config::kMasks>;
+  static constexpr int kKeyDim = Config::kKeyDim, kValueDim = Config::kValueDim,
+                       kQueries = Config::kBlockQueries;
   static constexpr bool kStagesSeeds = Config::kDropout == DropoutUse::kAlways;
   // Each wait on a barrier costs time while WGMMAs run, so dO shares the queries' unless it has fewer stages.
   static constexpr bool kOwnDOutPipeline = Config::kDOutStages < Config::kQueryStages;
@@ -57,9 +58,10 @@ struct KeyTileLoads {
   static_assert(!kOwnDOutPipeline || !Config::kMakesDv,
                 "dO's own stage is released before dV could read it.");
 
-  SharedMatrix<Element, kTileKeys, kDim> keys[1];
-  SharedMatrix<Element, kQueries, kDim> queries[Config::kQueryStages], d_outs[Config::kDOutStages];
-  OnlyIf<Config::kLoadsValues, SharedMatrix<Element, kTileKeys, kDim>[1]> values;
+  SharedMatrix<Element, kTileKeys, kKeyDim> keys[1];
+  SharedMatrix<Element, kQueries, kKeyDim> queries[Config::kQueryStages];
+  SharedMatrix<Element, kQueries, kValueDim> d_outs[Config::kDOutStages];
+  OnlyIf<Config::kLoadsValues, SharedMatrix<Element, kTileKeys, kValueDim>[1]> values;
   typename Config::RowWriter writers[kKeyTileWarps];
   QueryStatistics<kQueries> statistics[Config::kQueryStages];
   OnlyIf<kStagesSeeds, StagedSeeds<kQueries>[Config::kQueryStages]> dropout_seeds;
@@ -85,29 +87,26 @@ struct KeyTileLoads {
         args.schedule.order.count(), claimed_tiles,
         [&](int index, Tile& tile) {
           const Problem& problem = args.params.problem;
-          tile = args.schedule.tile(problem, args.workspace.segment_ranges, index);
+          find_tile<Config::kFeatures>(tile, problem, args.schedule, args.workspace, index);
           tile.find_unmasked(kKeyTileConsumers, Range::everything());
-          if constexpr (Config::kGeneral) {
-            tile.bias_start = tile.start_in(problem.bias, problem);
-            tile.mask_start = tile.start_in(problem.mask, problem);
-            tile.d_bias_start = tile.start_in(args.params.d_bias, problem);
-          }
+          if constexpr (Config::kGeneral) tile.d_bias_start = tile.start_in(args.params.d_bias, problem);
           wait_until_ready(tile);
         },
         [&](const Tile& tile) {
-          prefetch_rows<kDim>(args.key, keys_of(tile));
-          if constexpr (Config::kLoadsValues) prefetch_rows<kDim>(args.value, keys_of(tile));
+          prefetch_rows<kKeyDim>(args.key, keys_of(tile));
+          if constexpr (Config::kLoadsValues) prefetch_rows<kValueDim>(args.value, keys_of(tile));
         });
   }
 
   __device__ void produce(const KeyTileArguments& args) {
+    const BlockLists& lists = args.workspace.block_lists;
     uint32_t step = 0;
     for (uint32_t number = 0; tiles.wait(number); tiles.release_alone(number++)) {
       const Tile& tile = tiles[number];
       const int steps = tile.steps();
-      Position at = Position::first(tile);
+      Position at = Position::first(tile, lists);
 #pragma unroll 1
-      for (int done = 0; done < steps; ++done, ++step, at = at.next(tile.query_heads)) {
+      for (int done = 0; done < steps; ++done, ++step, at = at.next(tile.query_heads, lists)) {
         tiles.request_next_in_time(steps - done, steps);
         load_queries(args, tile, at, step);
         if (done > 0) continue;
@@ -127,11 +126,11 @@ struct KeyTileLoads {
 
   __device__ void load_queries(const KeyTileArguments& args, const Tile& tile, Position at, uint32_t step) {
     const Problem& problem = args.params.problem;
-    const RowsAt rows{tile.batch, tile.kv_head * problem.heads_per_kv + at.query_head, at.first_query};
+    const RowsAt rows{tile.batch, tile.kv_head * problem.heads_per_kv + at.query_head, at.first_query()};
     const int64_t slot = at.first_slot(problem, tile);
     const uint32_t stage = query_pipeline.stage(step);
     uint64_t* barrier = query_pipeline.acquire_for_copy(
-        step, (kOwnDOutPipeline ? 1 : 2) * sizeof(queries[0]) + sizeof(statistics[0]) +
+        step, sizeof(queries[0]) + (kOwnDOutPipeline ? 0 : sizeof(d_outs[0])) + sizeof(statistics[0]) +
                   (kStagesSeeds ? sizeof(StagedSeeds<kQueries>) : 0));
     auto copy_slots = [&](auto& to, const auto* from) {
       cute::SM90_BULK_COPY_G2S::copy(from + slot, barrier, &to, sizeof(to));
@@ -142,7 +141,7 @@ struct KeyTileLoads {
     copy_slots(statistics[stage].delta, args.workspace.delta);
     if constexpr (kStagesSeeds) copy_slots(dropout_seeds[stage], args.workspace.dropout_seeds);
     if constexpr (kOwnDOutPipeline) {
-      prefetch_rows<kDim>(args.d_out, rows);
+      prefetch_rows<kValueDim>(args.d_out, rows);
       load_rows(d_out_pipeline, d_outs, step, args.d_out, rows);
     } else {
       copy_rows(d_outs[stage], args.d_out, rows, barrier);

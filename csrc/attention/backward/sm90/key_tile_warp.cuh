@@ -16,12 +16,14 @@ struct KeyTileWarp {
   using Element = typename Config::Element;
   using Loads = KeyTileLoads<Config>;
   using Position = typename Loads::Position;
-  static constexpr int kDim = Config::kDim, kQueries = Config::kBlockQueries;
+  static constexpr int kQueries = Config::kBlockQueries;
+  static constexpr bool kCaps = Config::kFeatures == Features::kCap;
+  using Scores = BackwardScores<kQueries, Config::kFeatures>;
   using Packed = PackedFragment<Element, kQueries>;
 
   struct Step {
     Block<kQueries, true> block;
-    bool on_edge;       // The band or the segments may hide something.
+    Edges edges;
     bool first, last;   // Of the tile.
     Position previous;  // Of the step before, unless this is the first.
   };
@@ -49,20 +51,21 @@ struct KeyTileWarp {
   template <class TakeStep>
   __device__ __forceinline__ Position for_each_step(TakeStep take_step) {
     const Problem& problem = args.params.problem;
+    const BlockLists& lists = args.workspace.block_lists;
     const int steps = warp_uniform(tile.steps());
     const Range query_heads = warp_uniform(tile.query_heads),
                 unmasked = warp_uniform(tile.unmasked[consumer]);
     const int key = tile.first_row + warp * kWarpRows + fragment_row(0);
-    Position at{warp_uniform(Position::first(tile).first_query), query_heads.begin}, previous = at;
+    Position at{warp_uniform(Position::first(tile, lists).block), query_heads.begin}, previous = at;
     if constexpr (Loads::kStagesSeeds)
       row_seeds = RowSeeds(Block<kQueries, true>{problem, tile, {key, key + 8}});
     loads.key_pipeline.wait(tile_number);
     if constexpr (Config::kLoadsValues) loads.value_pipeline.wait(tile_number);
 
 #pragma unroll 1
-    for (int done = 0; done < steps; ++done, ++step_number, previous = at, at = at.next(query_heads)) {
-      take_step(Step{{problem, tile, {key, key + 8}, {at.query_head, at.query_head}, at.first_query},
-                     !unmasked.contains({at.first_query, at.first_query + kQueries}),
+    for (int done = 0; done < steps; ++done, ++step_number, previous = at, at = at.next(query_heads, lists)) {
+      take_step(Step{{problem, tile, {key, key + 8}, {at.query_head, at.query_head}, at.first_query()},
+                     {!unmasked.contains(at.block.columns()), at.block.is_partial()},
                      done == 0,
                      done + 1 == steps,
                      previous});
@@ -86,17 +89,17 @@ struct KeyTileWarp {
     issue_wgmma(weights, own_rows(loads.keys[0]), queries().rows());
     if constexpr (Loads::kOwnDOutPipeline) loads.d_out_pipeline.wait(step_number);
     issue_wgmma(d_scores, own_rows(loads.values[0]), d_out().rows());
-    BackwardScores<kQueries, Config::kGeneral> scores(step.block, step.on_edge);
-    finish_weights<1>(weights, scores, offsets, lse);
+    Scores scores(step.block, step.edges);
+    finish_weights<1>(weights, packed_weights, scores, offsets, lse);
 
     const auto dropout = make_dropout(step.block);
     const SharedColumnValues<float, Config::kPairsAhead> delta(statistics().delta);
     wait_wgmma<0>(d_scores);
     if (step.last) loads.value_pipeline.release(tile_number);
     if constexpr (Loads::kOwnDOutPipeline) loads.d_out_pipeline.release(step_number);
-    scores.to_d_scores(d_scores, weights, delta, dropout, args.params.d_bias);
+    scores.to_d_scores(d_scores, weights, delta, dropout, args.params);
     packed_d_scores.assign(d_scores);
-    packed_weights.assign(weights);
+    if constexpr (!kCaps) packed_weights.assign(weights);
   }
 
   // P^T alone.
@@ -106,39 +109,44 @@ struct KeyTileWarp {
     const QueryOffsets<kQueries> offsets(statistics().offset);
     const SharedColumnValues<float, Config::kPairsAhead> lse(statistics().lse);
     issue_wgmma(weights, own_rows(loads.keys[0]), queries().rows());
-    BackwardScores<kQueries, Config::kGeneral> scores(step.block, step.on_edge);
-    finish_weights<0>(weights, scores, offsets, lse);
+    Scores scores(step.block, step.edges);
+    finish_weights<0>(weights, packed_weights, scores, offsets, lse);
     make_dropout(step.block).apply(weights);
-    packed_weights.assign(weights);
+    if constexpr (!kCaps) packed_weights.assign(weights);
   }
 
   __device__ void release_keys() const { loads.key_pipeline.release(tile_number); }
 
-  __device__ __forceinline__ void store_dk(const Fragment<kDim>& d_key) const {
-    const Problem& problem = args.params.problem;
-    store<KeyGradient::kKey>(d_key, Config::kGeneral ? scale_of(problem, tile) : problem.scale);
+  __device__ __forceinline__ void store_dk(const Fragment<Config::kKeyDim>& d_key) const {
+    store<KeyGradient::kKey>(d_key, scale_of<Config::kFeatures>(args.params.problem, tile));
   }
 
-  __device__ __forceinline__ void store_dv(const Fragment<kDim>& d_value) const {
+  __device__ __forceinline__ void store_dv(const Fragment<Config::kValueDim>& d_value) const {
     store<KeyGradient::kValue>(d_value, dropout_gain<Config::kDropout>(args.params.problem));
   }
 
  private:
   // This consumer's 64 keys or values.
-  __device__ auto own_rows(SharedMatrix<Element, kTileKeys, kDim>& matrix) const {
+  template <int Dim>
+  __device__ auto own_rows(SharedMatrix<Element, kTileKeys, Dim>& matrix) const {
     return matrix.template rows<kWgmmaRows>(consumer);
   }
 
-  // Waits for K Q^T, behind which `Pending` products were issued, and turns it into P^T.
-  template <int Pending, class Scores, class Lse>
-  __device__ __forceinline__ static void finish_weights(Fragment<kQueries>& weights, Scores& scores,
-                                                        const QueryOffsets<kQueries>& offsets,
+  // Waits for K Q^T, behind which `Pending` products were issued, and turns it into P^T. Only a cap kernel
+  // packs that here.
+  template <int Pending, class Lse>
+  __device__ __forceinline__ static void finish_weights(Fragment<kQueries>& weights, Packed& packed,
+                                                        Scores& scores, const QueryOffsets<kQueries>& offsets,
                                                         const Lse& lse) {
     const bool has_offsets = offsets.any();
     wait_wgmma<Pending>(weights);
-    scores.apply_options(weights);
-    if (has_offsets) offsets.subtract_from(weights, scores.scale());
-    scores.to_weights(weights, lse);
+    if constexpr (kCaps) {
+      scores.to_capped_weights(weights, packed, offsets, has_offsets, lse);
+    } else {
+      scores.apply_options(weights);
+      if (has_offsets) offsets.subtract_from(weights, scores.scale());
+      scores.to_weights(weights, lse);
+    }
   }
 
   __device__ __forceinline__ auto make_dropout(const Block<kQueries, true>& block) const {
@@ -150,10 +158,10 @@ struct KeyTileWarp {
     }
   }
 
-  template <KeyGradient Which>
-  __device__ __forceinline__ void store(const Fragment<kDim>& gradient, float factor) const {
-    store_key_gradient<Element, Which>(args.params, args.workspace, args.schedule.head_splits, tile, warp,
-                                       loads.writers[warp], gradient, factor);
+  template <KeyGradient Which, int Dim>
+  __device__ __forceinline__ void store(const Fragment<Dim>& gradient, float factor) const {
+    store_key_gradient<Config, Which>(args.params, args.workspace, args.schedule.head_splits, tile, warp,
+                                      loads.writers[warp], gradient, factor);
   }
 };
 

@@ -7,6 +7,7 @@
 #include "attention/backward/sm90/dq_kernel.cuh"
 #include "attention/backward/sm90/dv_kernel.cuh"
 #include "attention/backward/sm90/fused_kernel.cuh"
+#include "attention/schedule/list_blocks.cuh"
 
 namespace jfa::attention::sm90 {
 
@@ -15,7 +16,9 @@ template <class Kernel>
 cudaError_t launch_key_tiles(KeyTileArguments args, const Plan& plan, cudaStream_t stream) {
   using Config = typename Kernel::Config;
   if constexpr (!Config::kMakesDv) {
-    using Dv = DvKernel<typename Config::Element, Config::kDim, Config::kFeatures>;
+    using Dv = DvKernel<typename Config::Element, Config::kKeyDim, Config::kFeatures>;
+    static_assert(Config::kValueDim == Config::kKeyDim);
+    static_assert(Dv::Config::kBlockQueries >= Config::kBlockQueries, "The row's blocks size the lists.");
     JFA_RETURN_IF_ERROR(launch_key_tiles<Dv>(args, plan, stream));
   }
   const Problem& p = args.params.problem;
@@ -27,6 +30,10 @@ cudaError_t launch_key_tiles(KeyTileArguments args, const Plan& plan, cudaStream
   JFA_RETURN_IF_ERROR(make_rows_map(args.key, p.key, p.batch, p.keys, p.kv_heads, p.key_dim, kTileKeys));
   JFA_RETURN_IF_ERROR(
       make_rows_map(args.value, p.value, p.batch, p.keys, p.kv_heads, p.value_dim, kTileKeys));
+  if constexpr (Config::kMasks) {
+    JFA_RETURN_IF_ERROR(
+        launch_list_blocks(args.params.problem, args.schedule, args.workspace, plan.multiprocessors, stream));
+  }
   return launch_attention<Kernel>(args, plan.multiprocessors, true, stream);
 }
 

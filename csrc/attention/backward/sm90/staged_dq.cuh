@@ -8,32 +8,38 @@
 
 namespace jfa::attention::sm90 {
 
-// It holds DqAccumulator's pieces in the order PieceOrder::kByThread, one slice for each warp.
-template <int Queries>
+// It holds DqAccumulator's pieces in the order PieceOrder::kByThread, one slice for each warp and panel.
+template <int Queries, int Panels>
 class StagedDq {
  public:
   __device__ void init() { pipeline_.init(1, kWarpgroupWarps); }
 
-  __device__ __forceinline__ void leave(uint32_t step, int warp_in_consumer, const Fragment<Queries>& share) {
+  __device__ __forceinline__ void leave(uint32_t step, int warp_in_consumer,
+                                        const Fragment<Queries> (&share)[Panels]) {
     pipeline_.acquire(step);
 #pragma unroll
-    for (int j = 0; j < Queries / 8; ++j) {
-      const float* piece = share.values + 4 * j;
-      pieces_[warp_in_consumer][j][lane_index()] = {piece[0], piece[1], piece[2], piece[3]};
+    for (int panel = 0; panel < Panels; ++panel) {
+#pragma unroll
+      for (int j = 0; j < Queries / 8; ++j) {
+        const float* piece = share[panel].values + 4 * j;
+        pieces_[panel * kWarpgroupWarps + warp_in_consumer][j][lane_index()] = {piece[0], piece[1], piece[2],
+                                                                                piece[3]};
+      }
     }
     pipeline_.commit_by_warp(step);
   }
 
-  // By the adder warp, at an address() of DqAccumulator.
-  __device__ void add(uint32_t step, float* to, int64_t slice_stride) {
+  // By the adder warp, at an address() of DqAccumulator. Only the first `slices` lie within the head.
+  __device__ void add(uint32_t step, float* to, int64_t slice_stride, int slices) {
     pipeline_.wait(step);
     cutlass::arch::fence_view_async_shared();
     if (cute::elect_one_sync()) {
 #pragma unroll
-      for (int warp = 0; warp < kWarpgroupWarps; ++warp) {
+      for (int slice = 0; slice < Panels * kWarpgroupWarps; ++slice) {
+        if (slice >= slices) break;
         asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(
-                         to + warp * slice_stride),
-                     "r"(cute::cast_smem_ptr_to_uint(pieces_[warp])), "n"(sizeof(pieces_[0]))
+                         to + slice * slice_stride),
+                     "r"(cute::cast_smem_ptr_to_uint(pieces_[slice])), "n"(sizeof(pieces_[0]))
                      : "memory");
       }
     }
@@ -43,7 +49,7 @@ class StagedDq {
   }
 
  private:
-  float4 pieces_[kWarpgroupWarps][Queries / 8][kWarpThreads];
+  float4 pieces_[Panels * kWarpgroupWarps][Queries / 8][kWarpThreads];
   Pipeline<1> pipeline_;
 };
 

@@ -26,9 +26,12 @@ template <class Entry>
 class Forward {
   using Config = ForwardConfig<Entry>;
   using Element = typename Config::Element;
-  static constexpr int kDim = Config::kDim, kQueries = Config::kTileQueries, kKeys = Config::kBlockKeys;
+  static constexpr int kDim = Config::kKeyDim, kQueries = Config::kTileQueries, kKeys = Config::kBlockKeys;
   static constexpr int kWarps = Entry::kRow.warps, kSlices = kQueries / (kWarps * kWarpRows);
   static constexpr bool kGeneral = Config::kGeneral, kDecode = Config::kDecode;
+  using Walk = BlockWalk<kKeys, Config::kMasks>;
+  using Softmax = OnlineSoftmax<Config::kMakesLogits>;
+  static_assert(Config::kValueDim == kDim && (kGeneral || Config::kFeatures == Features::kPlain));
   static_assert(kQueries == kWarps * kSlices * kWarpRows);
 
  public:
@@ -54,13 +57,10 @@ class Forward {
   // causal mask say, are left out here and cost nothing.
   __device__ static void describe_tile(const Arguments& args, Shared& shared) {
     const Problem& problem = args.params.problem;
-    Tile tile = args.schedule.tile(problem, args.workspace.segment_ranges, blockIdx.x);
+    Tile tile;
+    find_tile<Config::kFeatures>(tile, problem, args.schedule, args.workspace, blockIdx.x);
     // Rows outside the array are never stored, and so need no mask.
     tile.find_unmasked(kQueries / 64, {0, problem.queries});
-    if constexpr (kGeneral) {
-      tile.bias_start = tile.start_in(problem.bias, problem);
-      tile.mask_start = tile.start_in(problem.mask, problem);
-    }
     shared.tile = tile;
     shared.all_queries = HeadRows<Element>::of_queries(problem.query, problem.key_dim, problem, tile);
     shared.all_keys = HeadRows<Element>::of_keys(problem.key, problem.key_dim, problem, tile);
@@ -77,29 +77,30 @@ class Forward {
   __device__ __forceinline__ void run() {
     // The blocks go from the last to the first. None then reaches past the keys' length, where anything may
     // lie; the one that starts below key 0 is filled up with zeros, and masked.
-    int first_key = warp_uniform(tile_.columns_end) - kKeys;
+    Walk keys = warp_uniform(Walk::start(tile_)).next(args_.workspace.block_lists);
     start_copying_queries();
-    start_copy<kThreads>(shared_.keys, shared_.all_keys, first_key);
+    start_copy<kThreads>(shared_.keys, shared_.all_keys, keys.first_column());
     start_softmax();
 
     int blocks_left = warp_uniform(tile_.blocks);
 #pragma unroll 1
     do {
+      const Walk next_keys = keys.next(args_.workspace.block_lists);
       finish_copies();  // The keys are here, and every warp has finished with the last values.
-      start_copy<kThreads>(shared_.values, shared_.all_values, first_key);
+      start_copy<kThreads>(shared_.values, shared_.all_values, keys.first_column());
 
       Fragment<kKeys> scores[kSlices] = {};
       add_product<kDim>(scores, shared_.queries.rows(first_slice_ * kWarpRows), shared_.keys.rows());
 
       finish_copies();  // The values are here, and every warp has finished with the keys.
-      if (blocks_left > 1) start_copy<kThreads>(shared_.keys, shared_.all_keys, first_key - kKeys);
+      if (blocks_left > 1) start_copy<kThreads>(shared_.keys, shared_.all_keys, next_keys.first_column());
 
-      to_masked_logits(scores, first_key);
+      to_masked_logits(scores, keys);
       rescale_if_needed(scores);
       PackedFragment<Element, kKeys> weights[kSlices];
-      to_weights(scores, weights, first_key);
+      to_weights(scores, weights, keys.first_column());
       add_product<kKeys>(out_, weights, shared_.values.columns());
-      first_key -= kKeys;
+      keys = next_keys;
     } while (--blocks_left > 0);
 
     store_results();
@@ -117,26 +118,23 @@ class Forward {
   __device__ __forceinline__ void start_softmax() {
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
-      softmax_[slice] = OnlineSoftmax<kGeneral>(problem_.scale);
+      softmax_[slice] = Softmax(problem_.scale);
       rows(first_slice_ + slice).start(softmax_[slice]);
     }
   }
 
   // Only a block on an edge of the visible band needs a mask; under a causal one, that is the diagonal. The
   // general kernel applies its options here too. The others leave the scale to the exponent's multiply-add.
-  __device__ __forceinline__ void to_masked_logits(Fragment<kKeys> (&scores)[kSlices], int first_key) const {
+  __device__ __forceinline__ void to_masked_logits(Fragment<kKeys> (&scores)[kSlices], Walk keys) const {
     const Range unmasked = tile_.unmasked[first_slice_ * kWarpRows / 64];
-    const bool on_edge = kDecode || !unmasked.contains({first_key, first_key + kKeys});
-    if (!kGeneral && !on_edge) return;
+    const Edges edges{kDecode || !unmasked.contains(keys.columns()), keys.is_partial()};
+    if (!kGeneral && !edges.any()) return;
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
-      const auto block = rows(first_slice_ + slice).block(first_key);
-      const Visibility<kKeys> visible = find_visible<kGeneral>(block, on_edge);
-      if constexpr (kGeneral) {
-        to_logits(block, on_edge, visible, scores[slice], [](float, int, int) {});
-      } else {
-        visible.apply(scores[slice]);
-      }
+      const auto block = rows(first_slice_ + slice).block(keys.first_column());
+      const Visibility<kKeys> visible(block, edges);
+      ScoreTerms<kKeys, false, Config::kFeatures>().apply(scores[slice], block);
+      if (edges.any()) visible.apply(scores[slice]);
     }
   }
 
@@ -190,7 +188,7 @@ class Forward {
   const int first_slice_;
 
   // All that is carried from one block of keys to the next, however many there are.
-  OnlineSoftmax<kGeneral> softmax_[kSlices];
+  Softmax softmax_[kSlices];
   Fragment<kDim> out_[kSlices] = {};
 };
 

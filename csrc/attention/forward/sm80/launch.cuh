@@ -3,6 +3,7 @@
 
 #include "attention/decode/combine.cuh"
 #include "attention/forward/sm80/kernel.cuh"
+#include "attention/schedule/list_blocks.cuh"
 #include "attention/schedule/segment_ranges.cuh"
 #include "attention/sm80/frame.cuh"
 
@@ -13,16 +14,22 @@ cudaError_t launch_forward(const ForwardParams& params, const Plan& plan, cudaSt
   using Config = ForwardConfig<Entry>;
   using Kernel = Forward<Entry>;
   const Problem& p = params.problem;
-  const typename Kernel::Arguments args{params, Config::make_schedule(p, plan),
-                                        Config::lay_out_workspace(params, plan)};
+  typename Kernel::Arguments args{params, Config::make_schedule(p, plan),
+                                  Config::lay_out_workspace(params, plan)};
+
+  if constexpr (!Config::kDecode) {
+    JFA_RETURN_IF_ERROR(launch_find_segment_ranges(p, args.schedule, args.workspace.segment_ranges, stream));
+  }
+  if constexpr (Config::kMasks) {
+    JFA_RETURN_IF_ERROR(launch_list_blocks(args.params.problem, args.schedule, args.workspace,
+                                           plan.multiprocessors * Kernel::kCtasPerMultiprocessor, stream));
+  }
+  JFA_RETURN_IF_ERROR(launch_attention<Kernel>(args, stream));
 
   if constexpr (Config::kDecode) {
-    JFA_RETURN_IF_ERROR(launch_attention<Kernel>(args, stream));
     return launch_combine_splits<Config>(params, args.workspace, args.schedule.splits(), false, stream);
-  } else {
-    JFA_RETURN_IF_ERROR(launch_find_segment_ranges(p, args.schedule, args.workspace.segment_ranges, stream));
-    return launch_attention<Kernel>(args, stream);
   }
+  return cudaSuccess;
 }
 
 }  // namespace jfa::attention::sm80

@@ -25,8 +25,11 @@ template <class Entry>
 class Forward {
   using Config = ForwardConfig<Entry>;
   using Element = typename Config::Element;
-  static constexpr int kDim = Config::kDim, kKeys = Config::kBlockKeys, kStages = Entry::kRow.stages;
-  static constexpr bool kGeneral = Config::kGeneral, kDecode = Config::kDecode;
+  static constexpr int kKeyDim = Config::kKeyDim, kValueDim = Config::kValueDim;
+  static constexpr int kKeys = Config::kBlockKeys, kStages = Entry::kRow.stages;
+  static constexpr bool kDecode = Config::kDecode;
+  using Walk = BlockWalk<kKeys, Config::kMasks>;
+  using Softmax = OnlineSoftmax<Config::kMakesLogits>;
   static constexpr bool kStagesSeeds = Config::kDropout == DropoutUse::kAlways;
   static_assert(kStages >= 2, "A step holds its own keys and the values of the step before.");
 
@@ -42,9 +45,10 @@ class Forward {
   };
 
   struct Shared {
-    SharedMatrix<Element, kWgmmaRows, kDim> queries[kConsumers];
-    SharedMatrix<Element, kKeys, kDim> keys[kStages], values[kStages];
-    RowWriterFor<kDim> writers[kWarps];
+    SharedMatrix<Element, kWgmmaRows, kKeyDim> queries[kConsumers];
+    SharedMatrix<Element, kKeys, kKeyDim> keys[kStages];
+    SharedMatrix<Element, kKeys, kValueDim> values[kStages];
+    RowWriterFor<Config> writers[kWarps];
     OnlyIf<kStagesSeeds, StagedSeeds<kKeys>[kStages]> dropout_seeds;  // These travel with the keys.
     Pipeline<1> query_pipelines[kConsumers];
     Pipeline<kStages> key_pipeline, value_pipeline;
@@ -63,17 +67,13 @@ class Forward {
     shared.tiles.template fill<true>(
         args.schedule.order.count(), args.workspace.claimed_tiles,
         [&](int index, Tile& tile) {
-          tile = args.schedule.tile(problem, args.workspace.segment_ranges, index);
+          find_tile<Config::kFeatures>(tile, problem, args.schedule, args.workspace, index);
           // Rows outside the array are never stored, and so need no mask.
           tile.find_unmasked(kConsumers, {0, problem.queries});
-          if constexpr (kGeneral) {
-            tile.bias_start = tile.start_in(problem.bias, problem);
-            tile.mask_start = tile.start_in(problem.mask, problem);
-          }
         },
         [&](const Tile& tile) {
           for (int consumer = 0; consumer < kConsumers; ++consumer) {
-            prefetch_rows<kDim>(args.query, queries_of(problem, tile, consumer));
+            prefetch_rows<kKeyDim>(args.query, queries_of(problem, tile, consumer));
           }
         });
   }
@@ -87,19 +87,21 @@ class Forward {
     for (uint32_t number = 0; shared.tiles.wait(number); shared.tiles.release_alone(number++)) {
       const Tile& tile = shared.tiles[number];
       const int blocks = tile.blocks;
-      RowsAt keys{tile.batch, tile.kv_head, tile.columns_end};
+      RowsAt keys{tile.batch, tile.kv_head};
+      Walk walk = Walk::start(tile);
 #pragma unroll 1
       for (int block = 0; block < blocks; ++block, ++step, previous = keys) {
         shared.tiles.request_next_in_time(blocks - block, blocks);
-        keys.first_row -= kKeys;
+        walk = walk.next(args.workspace.block_lists);
+        keys.first_row = walk.first_column();
         load_rows(shared.key_pipeline, shared.keys, step, args.key, keys);
         if (step > 0) load_rows(shared.value_pipeline, shared.values, step - 1, args.value, previous);
         // Last, because their stages come free last.
         for (int consumer = 0; block == 0 && consumer < kConsumers; ++consumer) {
           const RowsAt queries = queries_of(problem, tile, consumer);
-          copy_rows(
-              shared.queries[consumer], args.query, queries,
-              shared.query_pipelines[consumer].acquire_for_copy(number, query_rows * kDim * sizeof(Element)));
+          copy_rows(shared.queries[consumer], args.query, queries,
+                    shared.query_pipelines[consumer].acquire_for_copy(
+                        number, query_rows * (sizeof(shared.queries[0]) / kWgmmaRows)));
         }
       }
     }
@@ -136,14 +138,14 @@ class Forward {
         shared_(shared),
         warp_(warp),
         consumer_(warp / kWarpgroupWarps),
-        softmax_(args.params.problem.scale) {}
+        softmax_(softmax_scale<Config::kFeatures>(args.params.problem)) {}
 
   __device__ __forceinline__ void run() {
     PingPong<kConsumers>::begin(consumer_);
     for (; shared_.tiles.wait(tile_); ++tile_) {
       const Tile& tile = shared_.tiles[tile_];
       blocks_left_ = warp_uniform(tile.blocks);
-      first_key_ = warp_uniform(tile.columns_end);
+      walk_ = warp_uniform(Walk::start(tile)).next(args_.workspace.block_lists);
       unmasked_ = warp_uniform(tile.unmasked[consumer_]);
       shared_.query_pipelines[consumer_].wait(tile_);
       take_step<true>();
@@ -162,7 +164,6 @@ class Forward {
   __device__ __forceinline__ void take_step() {
     const bool has_previous = !First || step_ > 0;
     --blocks_left_;
-    first_key_ -= kKeys;
 
     Fragment<kKeys> scores;
 
@@ -178,27 +179,27 @@ class Forward {
       rows(tile_).start(softmax_);
       if constexpr (kStagesSeeds) row_seeds_ = RowSeeds(rows(tile_).block(0));
     }
-    const bool on_edge = kDecode || !unmasked_.contains({first_key_, first_key_ + kKeys});
-    auto block = [&] { return rows(tile_).block(first_key_); };
+    const Edges edges{kDecode || !unmasked_.contains(walk_.columns()), walk_.is_partial()};
+    auto block = [&] { return rows(tile_).block(walk_.first_column()); };
     const auto dropout = make_dropout(block);
     Visibility<kKeys> visible;
-    if (kGeneral || on_edge) visible = find_visible<kGeneral>(block(), on_edge);
+    if (edges.any()) visible = Visibility<kKeys>(block(), edges);
+    ScoreTerms<kKeys, false, Config::kFeatures> terms;
+    terms.load(block());
 
     wait_wgmma<1>(scores);
     shared_.key_pipeline.release(step_);
     if (blocks_left_ == 0) shared_.query_pipelines[consumer_].release(tile_);
-    if constexpr (kGeneral) {
-      to_logits(block(), on_edge, visible, scores, [](float, int, int) {});
-    } else if (on_edge) {
-      visible.apply(scores);
-    }
+    terms.apply(scores, block());
+    if (edges.any()) visible.apply(scores);
+    walk_ = walk_.next(args_.workspace.block_lists);
 
     // Each warp decides for itself whether to rescale, but all four must reach the same wait, so the wait
     // lies between two branches. Placed ahead of a single branch, ptxas would move it above the search for
     // the max.
     const auto highest = softmax_.highest(scores);
     const bool rescale = First || softmax_.needs_rescale(highest);
-    typename OnlineSoftmax<kGeneral>::PerRow correction;
+    typename Softmax::PerRow correction;
     if (rescale) correction = softmax_.update_max(highest, scores);
     wait_wgmma<0>(out_, weights_);
     if (!First && rescale) out_.for_each([&](float& sum, int r, int) { sum *= correction.values[r]; });
@@ -244,13 +245,14 @@ class Forward {
   const int warp_, consumer_;
 
   uint32_t tile_ = 0, step_ = 0;  // Counted over the CTA's life.
-  int blocks_left_, first_key_;
+  int blocks_left_;
+  Walk walk_;
   Range unmasked_;
   RowSeeds row_seeds_;
 
-  OnlineSoftmax<kGeneral> softmax_;
+  Softmax softmax_;
   PackedFragment<Element, kKeys> weights_{};  // Of the previous step.
-  Fragment<kDim> out_{};
+  Fragment<kValueDim> out_{};
   bool out_holds_sum_ = false;
   float out_factors_[2];
 };

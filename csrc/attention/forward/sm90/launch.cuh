@@ -3,6 +3,7 @@
 
 #include "attention/decode/combine.cuh"
 #include "attention/forward/sm90/kernel.cuh"
+#include "attention/schedule/list_blocks.cuh"
 #include "attention/schedule/segment_ranges.cuh"
 
 namespace jfa::attention::sm90 {
@@ -24,6 +25,10 @@ cudaError_t launch_forward(const ForwardParams& params, const Plan& plan, cudaSt
 
   if constexpr (!Config::kDecode) {
     JFA_RETURN_IF_ERROR(launch_find_segment_ranges(p, args.schedule, args.workspace.segment_ranges, stream));
+  }
+  if constexpr (Config::kMasks) {
+    JFA_RETURN_IF_ERROR(
+        launch_list_blocks(args.params.problem, args.schedule, args.workspace, plan.multiprocessors, stream));
   }
   // Even tiles need no counter: each CTA strides through them.
   const bool claims_tiles = p.has_uneven_tiles() && args.schedule.order.count() > plan.multiprocessors;
