@@ -6,6 +6,7 @@ from ._core.extension import export_checks
 from ._core.tuning import Tuning
 from ._layers.flax_attention import flax_attention, make_flax_attention
 from ._ops.attention.api import dot_product_attention
+from ._ops.attention.block_mask import BlockMask, block_mask
 from ._ops.attention.ring import from_zigzag, ring_attention, to_zigzag
 from ._ops.grouped_gemm import grouped_matmul
 from ._ops.kda.api import chunk_kda
@@ -14,9 +15,11 @@ __version__ = "0.1.0"
 """The version of this package."""
 
 __all__ = [
+    "BlockMask",
     "Tuning",
     "__version__",
     "autotune",
+    "block_mask",
     "chunk_kda",
     "dot_product_attention",
     "explain",

@@ -60,6 +60,8 @@ ATTENTION = Subject(
         "bias": normal(4, 8, 10),
         "alibi_slopes": normal(4),
         "mask": RNG.random((8, 10)) < 0.8,
+        "relative_bias": np.linspace(-1, 1, 20, dtype=np.float32).reshape(4, 5),
+        "local_window_size": np.int32([3, 2]),
         "segment_ids": np.int32([2] * 4 + [3] * 4),
         "key_value_segment_ids": np.int32([2] * 5 + [3] * 5),
         "query_seq_lengths": np.int32([8, 7]),
@@ -160,7 +162,6 @@ def test_every_row_reaches_a_custom_call_or_is_an_obstacle(lower_for_cuda, subje
 
 STATIC_OPTIONS = {
     "is_causal": True,
-    "local_window_size": (3, 1),
     "return_residual": True,
     "logits_soft_cap": 2.0,
     "dropout_rate": 0.25,

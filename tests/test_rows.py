@@ -27,12 +27,19 @@ class Program(NamedTuple):
 
 
 @functools.cache
-def attention(dtype, dim, features, decodes):
-    options = {"plain": "sinks", "dropout": "dropout", "general": "bias+soft_cap+dropout"}[features]
+def attention(dtype, key_dim, value_dim, features, decodes):
+    options = {
+        "plain": "sinks",
+        "dropout": "dropout",
+        "mask": "sparse_b1ts",
+        "cap": "soft_cap",
+        "terms": "traced_scale+bias_b11s+alibi+relative_128",
+        "general": "bias+soft_cap+dropout+relative_5+sparse_1hts",
+    }[features]
     # More tiles of 64 queries than an H100 has SMs, ragged at both ends.
     shape = (3, 1100) if decodes else (333, 420)
     masks = "cache" if decodes else "window+offsets+key_lengths"
-    case = attention_cases.Case(f"{masks}+{options}", *shape, dim, None, (3,), 8, 2, dtype)
+    case = attention_cases.Case(f"{masks}+{options}", *shape, key_dim, value_dim, (3,), 8, 2, dtype)
     inputs = attention_cases.make_inputs(case)
     arrays, static = attention_cases.split_static(inputs)
     expect = functools.cache(lambda: attention_cases.expect(inputs))
@@ -70,7 +77,8 @@ def kda(dtype, dim):
 def program_for(name):
     row = extension.rows[name]
     if name.startswith("attention"):
-        return attention(row["dtype"], int(row["key_dim"]), row["features"], row["kind"] == "decode")
+        dims = int(row["key_dim"]), int(row["value_dim"])
+        return attention(row["dtype"], *dims, row["features"], row["kind"] == "decode")
     if name.startswith("grouped_gemm"):
         return grouped(row["dtype"], row["features"], row["pass"] == "dgrad")
     assert name.startswith("kda"), f"{name} needs a program here"

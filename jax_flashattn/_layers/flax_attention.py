@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from .._core.precision import precision_scope
 from .._ops.attention.api import AttentionImplementation, dot_product_attention
+from .._ops.attention.block_mask import BlockMask
 from .._ops.attention.operands import OPERANDS
 from .._ops.attention.ring import ring_attention
 
@@ -38,7 +39,7 @@ def flax_attention(
     key: jax.Array,
     value: jax.Array,
     bias: jax.Array | None = None,
-    mask: jax.Array | None = None,
+    mask: jax.Array | BlockMask | None = None,
     broadcast_dropout: bool = True,
     dropout_rng: jax.Array | None = None,
     dropout_rate: float = 0.0,
@@ -64,14 +65,15 @@ def flax_attention(
     is not causal.
 
     One query with a float mask over several keys, and no `query_offset`, is a step of Flax's decoding. Flax
-    does not say at which position, so `is_causal` is left to that mask, and a window or ALiBi raises.
+    does not say at which position, so `is_causal` is left to that mask, and a window, ALiBi or a relative
+    bias raises.
 
     Args:
         query: [..., T, H, D].
         key: [..., S, Hkv, D].
         value: [..., S, Hkv, Dv].
         bias: Added to the logits. Broadcasts to [..., H, T, S].
-        mask: Of any dtype, and visible where it is not 0. Broadcasts as `bias` does.
+        mask: Of any dtype, and visible where it is not 0. Broadcasts as `bias` does. Or a `BlockMask`.
         broadcast_dropout: Share one dropout pattern over batch and heads.
         dropout_rng: A JAX key, needed for dropout.
         dropout_rate: The share of probabilities to drop.
@@ -145,7 +147,8 @@ def make_flax_attention(**options: Any) -> Callable[..., jax.Array]:
     """An `attention_fn` whose options Flax's own keywords cannot override, for Flax's modules and ours.
 
     Args:
-        **options: Those of `flax_attention`. A `mask` applies together with the one that the module passes.
+        **options: Those of `flax_attention`. A `mask` applies together with the one that the module passes;
+            where there are two, a `BlockMask` is made dense.
     """
     known = {
         name
@@ -192,15 +195,26 @@ def given(**options: Any) -> dict[str, Any]:
     return {name: x for name, x in options.items() if x is not None}
 
 
-def boolean_mask(mask: jax.Array | None) -> jax.Array | None:
-    return None if mask is None else jnp.asarray(mask).astype(jnp.bool_)
+def boolean_mask(mask: jax.Array | BlockMask | None) -> jax.Array | BlockMask | None:
+    return mask if mask is None or isinstance(mask, BlockMask) else jnp.asarray(mask).astype(jnp.bool_)
 
 
-def _both_masks(bound: Any, passed: jax.Array | None) -> jax.Array:
+def _dense(mask: Any) -> jax.Array:
+    if not isinstance(mask, BlockMask):
+        return jnp.asarray(mask)
+    if mask._overflowed is not None:  # An array of booleans cannot carry the NaN of an exceeded limit.
+        raise ValueError(
+            "mask is given both in attention_fn and in the call; expected one, since a BlockMask has "
+            "max_partial_blocks. Put both conditions in its rule"
+        )
+    return mask.to_dense()
+
+
+def _both_masks(bound: Any, passed: Any) -> jax.Array | BlockMask:
     """In the dtype of the mask that is `passed`, which `_is_decoding_step` reads."""
     if passed is None:
         return bound
-    passed = jnp.asarray(passed)
+    bound, passed = _dense(bound), _dense(passed)
     try:
         bound, passed = jnp.broadcast_arrays(bound, passed)
     except ValueError:
@@ -211,15 +225,19 @@ def _both_masks(bound: Any, passed: jax.Array | None) -> jax.Array:
     return lax.select(bound, passed, jnp.zeros_like(passed))
 
 
-def _is_decoding_step(query: jax.Array, key: jax.Array, mask: jax.Array | None) -> bool:
+def _is_decoding_step(query: jax.Array, key: jax.Array, mask: jax.Array | BlockMask | None) -> bool:
     """Flax passes one query, the whole cache, and a float mask [..., 1, S] of the part that is filled."""
-    if mask is None or not jnp.issubdtype(jnp.asarray(mask).dtype, jnp.floating):
+    if (
+        mask is None
+        or isinstance(mask, BlockMask)
+        or not jnp.issubdtype(jnp.asarray(mask).dtype, jnp.floating)
+    ):
         return False
     return jnp.shape(query)[-3:-2] == (1,) and jnp.shape(key)[-3:-2] != (1,)
 
 
 def _refuse_options_that_need_a_position(options: dict[str, Any]) -> None:
-    for name in ("local_window_size", *(row.argument for row in OPERANDS.arguments if row.reads_position)):
+    for name in (row.argument for row in OPERANDS.arguments if row.reads_position):
         if options.get(name) is not None:
             raise ValueError(
                 f"{name} is given for one query under a float mask, as when Flax's own module decodes; "

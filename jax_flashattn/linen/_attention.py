@@ -11,6 +11,7 @@ from .._layers import attention_modules as shared
 from .._layers import kv_cache
 from .._layers.flax_attention import given
 from .._ops.attention.api import AttentionImplementation, Window
+from .._ops.attention.block_mask import BlockMask
 
 
 class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
@@ -38,7 +39,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         inputs_v: jax.Array | None = None,
         *,
         inputs_kv: jax.Array | None = None,
-        mask: jax.Array | None = None,
+        mask: jax.Array | BlockMask | None = None,
         deterministic: bool | None = None,
         dropout_rng: jax.Array | None = None,
         sow_weights: bool = False,
@@ -59,7 +60,7 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
             inputs_k: [..., S, features]; by default `inputs_q`.
             inputs_v: [..., S, features]; by default `inputs_k`.
             inputs_kv: Flax's older way to pass one array as both.
-            mask: Visible where it is not 0. Broadcasts to [..., heads, T, S].
+            mask: Visible where it is not 0. Broadcasts to [..., heads, T, S]. Or a `BlockMask`.
             deterministic: Turns dropout off; by default as the module says.
             dropout_rng: The key for dropout; by default one from the "dropout" stream.
             sow_weights: Must be False, since the attention weights never exist.

@@ -13,6 +13,7 @@ from .._layers import attention_modules as shared
 from .._layers import kv_cache
 from .._layers.flax_attention import given
 from .._ops.attention.api import IMPLEMENTATIONS, AttentionImplementation, Window
+from .._ops.attention.block_mask import BlockMask
 
 
 class MultiHeadAttention(nnx.MultiHeadAttention):
@@ -50,7 +51,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         inputs_k: jax.Array | None = None,
         inputs_v: jax.Array | None = None,
         *,
-        mask: jax.Array | None = None,
+        mask: jax.Array | BlockMask | None = None,
         deterministic: bool | None = None,
         rngs: nnx.Rngs | nnx.RngStream | None = None,
         sow_weights: bool = False,
@@ -70,7 +71,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             inputs_q: [..., T, features].
             inputs_k: [..., S, features]; by default `inputs_q`.
             inputs_v: [..., S, features]; by default `inputs_k`.
-            mask: Visible where it is not 0. Broadcasts to [..., heads, T, S].
+            mask: Visible where it is not 0. Broadcasts to [..., heads, T, S]. Or a `BlockMask`.
             deterministic: Turns dropout off; by default as the module says.
             rngs: Draws the key for dropout; by default the module's.
             sow_weights: Must be False, since the attention weights never exist.

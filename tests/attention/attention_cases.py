@@ -74,6 +74,41 @@ def mask(pattern):
     return lambda rng, case: {"mask": rng.random(logits_shape(case, pattern)) < 0.7}
 
 
+def patchy(rng, shape):
+    """Of patches that are hidden, visible or random. Their edges cross the blocks of a block mask."""
+    rows, columns = (-(-n // 150) for n in shape[-2:])
+    shares = rng.choice([0, 1, 0.5], (*shape[:-2], rows, columns))
+    shares[..., -1, 0] = 0.5
+    return rng.random(shape) < shares.repeat(150, -2).repeat(150, -1)[..., : shape[-2], : shape[-1]]
+
+
+def to_blocks(mask, **options):
+    """A BlockMask from bool[heads, queries, keys], with at most one batch axis before those."""
+    mask = jnp.asarray(mask if mask.ndim == 4 else mask[None])
+    batch, heads = (None if n == 1 else n for n in mask.shape[:2])
+    return jfa.block_mask(lambda *index: mask[index], *mask.shape[2:], batch=batch, heads=heads, **options)
+
+
+def sparse_mask(pattern, form):
+    """The reference reads `mask`. If there is `as_blocks`, attention gets what that makes of it."""
+
+    def make(rng, case):
+        mask = patchy(rng, logits_shape(case, pattern))
+        forms = {"compact": lambda _: to_blocks_now(mask), "traced": to_blocks}
+        return {"mask": mask} | ({"as_blocks": forms[form]} if form in forms else {})
+
+    return make
+
+
+def to_blocks_now(mask):
+    with jax.core.eval_context():
+        return to_blocks(mask)
+
+
+def relative_bias(radius):
+    return lambda rng, case: {"relative_bias": normal(rng, (case.heads, 2 * radius + 1))}
+
+
 def infinite_bias(rng, case):
     values = normal(rng, (case.t, case.s))
     values[::3] = values[:, : case.s // 2] = -np.inf
@@ -164,7 +199,22 @@ FEATURES = {
     "huge_logits": huge_logits,
     **{f"mask_{pattern}": mask(pattern) for pattern in PATTERNS},
     **{f"bias_{pattern}": bias(pattern) for pattern in PATTERNS},
+    **{
+        f"{form}_{pattern}": sparse_mask(pattern, form)
+        for form in ("sparse", "compact", "traced")
+        for pattern in ("11ts", "b1ts", "1hts", "bhts")
+    },
+    "padding_mask": lambda rng, case: {
+        "mask": np.arange(case.s) < integers(rng, 1, case.s, logits_shape(case, "b111"))
+    },
+    **{f"relative_{radius}": relative_bias(radius) for radius in (0, 5, 128, 700)},
+    "traced_window": fixed(local_window_size=np.int32([150, 37])),
+    "traced_width": fixed(local_window_size=np.asarray(70, np.int32)),
+    "traced_open_window": fixed(local_window_size=np.int32([2**31 - 1, 20])),
+    "traced_shifted_window": fixed(local_window_size=np.int32([200, -70])),
+    "traced_empty_window": fixed(local_window_size=np.int32([-(2**31), 3])),
     "soft_cap": fixed(logits_soft_cap=2.5),
+    "wide_cap": fixed(logits_soft_cap=50.0),
     "distant_cap": fixed(logits_soft_cap=1e9),
     "distant_sinks": lambda rng, case: {"sinks": np.geomspace(-1e12, -1e20, case.heads, dtype=np.float32)},
     "tiny_scale": fixed(scale=1e-35),
@@ -244,6 +294,8 @@ def differentiate(inputs, implementation):
     """out, lse, and the gradient of each differentiable array by its name. Call it under jit."""
     options = dict(inputs)
     d_out, d_lse = options.pop("d_out"), options.pop("d_lse", None)
+    if "as_blocks" in options:
+        options["mask"] = options.pop("as_blocks")(options["mask"])
     names = [row.argument for row in OPERANDS.arguments if row.differentiable]
     moving = {name: options.pop(name) for name in names if isinstance(options.get(name), jax.Array)}
 

@@ -27,7 +27,7 @@ def visible_keys(shape, options):
     distance = j - (i + per_batch("query_offset", 0))
     visible = (i < per_batch("query_seq_lengths", rows)) & (j < per_batch("key_value_seq_lengths", columns))
     window = options.get("local_window_size")
-    left, right = window if isinstance(window, tuple) else (window, window)
+    left, right = window if np.ndim(window) else (window, window)
     if left is not None:
         visible = visible & (distance >= -left)
     if right is not None:
@@ -70,7 +70,12 @@ def reference(query, key, value, d_out, d_lse=None, kept=True, **options):
     logits, cap_slope = scale * products, 1.0
     if cap := options.get("logits_soft_cap"):
         logits, cap_slope = cap * np.tanh(logits / cap), np.cosh(np.clip(logits / cap, -300, 300)) ** -2
-    for term in (as_float("bias", 0), -as_float("alibi_slopes", 0)[..., None, None] * np.abs(distance)):
+    table = as_float("relative_bias", [[0]])
+    radius = table.shape[-1] // 2
+    entries = np.broadcast_to(np.clip(distance, -radius, radius) + radius, products.shape)
+    heads = np.broadcast_to(np.arange(len(table))[:, None, None], products.shape)
+    alibi = -as_float("alibi_slopes", 0)[..., None, None] * np.abs(distance)
+    for term in (as_float("bias", 0), alibi, table[heads, entries]):
         logits = logits + term
         logits = np.where(np.abs(logits) > HUGE, logits.astype(np.float32), logits)
     logits = np.where(visible, logits, -np.inf)
@@ -126,6 +131,16 @@ def reference(query, key, value, d_out, d_lse=None, kept=True, **options):
         ),
         "value": per_key(weights.mT @ do, root_sum_square(weights.mT, do)),
     }
+    if "relative_bias" in options:
+
+        def by_entry(x):
+            return np.bincount((heads * table.shape[1] + entries).ravel(), x.ravel(), table.size)
+
+        # A row's shared error adds up along the keys that read one entry, as those past the radius do.
+        ends = (entries == 0, (entries == 2 * radius) & (entries > 0))
+        together = sum(end * (shared * end).sum(-1, keepdims=True) for end in ends)
+        spread = np.sqrt(by_entry(np.square(shared + np.abs(d_logits)) + shared * together))
+        results["relative_bias"] = expected(*(x.reshape(table.shape) for x in (by_entry(d_logits), spread)))
     if "bias" in options:
         spread = shared + np.abs(d_logits)
         if options["bias"].shape[-1:] in ((), (1,)):  # a row's shared error adds up along the keys

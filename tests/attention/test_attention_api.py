@@ -224,7 +224,7 @@ def test_bad_argument_is_named(changes, message):
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("is_causal", True), ("local_window_size", 3), ("logits_soft_cap", 2.0), ("dropout_rate", 0.1)],
+    [("is_causal", True), ("logits_soft_cap", 2.0), ("dropout_rate", 0.1)],
 )
 def test_static_option_that_is_traced_is_named(name, value):
     x = ones(5, 1, 8)

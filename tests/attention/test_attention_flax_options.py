@@ -190,3 +190,26 @@ def test_sinks_and_the_soft_cap_reach_ring_attention():
     spec = jax.P(None, "ring")
     ring = jax.shard_map(lambda x: made(x, x, x, is_causal=False), mesh=mesh, in_specs=spec, out_specs=spec)
     assert_close(exactly(ring)(x), exactly(lambda x: jfa.dot_product_attention(x, x, x, **options))(x))
+
+
+@functools.cache
+def prefix_blocks(**options):
+    return jfa.block_mask(lambda b, h, i, j: (j <= i) | (j < 5), 12, 12, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("module", ["stock", "ours"])
+@each_api
+def test_a_block_mask_is_passed_or_bound(api, module):
+    cls, blocks = getattr(api, module), prefix_blocks()
+    assert_close(output(api(cls, attention_fn=by_make()), mask=blocks), flax_result(api, "prefix"))
+    bound = api(cls, attention_fn=by_make(mask=blocks))
+    assert_close(output(bound, mask=PADDING), flax_result(api, "padded prefix"))
+
+
+@pytest.mark.slow
+def test_a_limited_block_mask_joins_no_second_mask():
+    model = NNX(NNX.ours, attention_fn=by_make(mask=prefix_blocks(max_partial_blocks=1)))
+    assert_close(output(model), flax_result(NNX, "prefix"))
+    with pytest.raises(ValueError, match="Put both conditions in its rule"):
+        trace(model, mask=PADDING)

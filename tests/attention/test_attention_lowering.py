@@ -60,6 +60,21 @@ def test_causal_call_has_no_side_operand(lower_case):
     assert (forward["window_left"], forward["window_right"], float(forward["scale"])) == ("-1", "0", 0.125)
 
 
+def test_block_masks_windows_and_relative_biases_reach_the_handlers(lower_case):
+    features = "traced_b1ts+traced_window+relative_5"
+    forward, backward = lower_case(Case(features, 70, 130, batch=(5,), heads=6, key_heads=2))
+    shared = {
+        "mask_blocks": "5x1x1x2x3xi32",
+        "mask_bitmaps": "1x1x40x2x64x2xui32",
+        "window": "5x2x2xi32",
+        "relative_bias": "5x2x3x11xf32",
+    }
+    assert forward.items() >= shared.items() and backward.items() >= shared.items()
+    assert backward["d_relative_bias"] == "5x2x3x8x11xf32"
+    _, backward = lower_case(Case("relative_5+reproducible", 70, 130))
+    assert backward["d_relative_bias"] == "2x1x2x10x11xf32"
+
+
 def test_side_operands_start_with_batch_and_heads(lower_case):
     features = "key_lengths+documents+mask_b11s+bias_1hts+alibi+sinks+traced_scale+dropout+d_lse"
     forward, backward = lower_case(Case(features, 10, 20, 50, 20, batch=(5,), heads=6, key_heads=2))

@@ -30,6 +30,10 @@ def ragged_cases(d):
         Case("mask_b1ts+bias_1hts+soft_cap+alibi+traced_scale+dropout", 131, 197, d),
         Case("mask_1ht1+bias_b11s", 5, 19, d),
         Case("cache", 3, 1100, d, heads=3),
+        Case("sparse_b1ts+key_lengths", 197, 331, d),
+        Case("compact_1hts+traced_window", 197, 331, d),
+        Case("relative_5+bias_b11s+alibi+offsets", 131, 197, d),
+        Case("soft_cap+causal", 131, 197, d),
     ]
 
 

@@ -210,6 +210,7 @@ def on_one_device(function, *arguments):
                 ("causal+documents", False),
                 ("left_window", False),
                 ("diagonal", False),
+                ("traced_window", True),
                 ("window", True),
                 ("window", False),
                 ("causal+sinks+soft_cap", True),

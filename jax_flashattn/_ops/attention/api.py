@@ -12,15 +12,16 @@ from ... import _core
 from ..._core.arguments import as_flag, as_key
 from ..._core.precision import as_precision
 from . import checks, layout, primitives, sharding
+from .block_mask import BlockMask
 from .operands import OPERANDS
 from .problem import Options
 
-Window = int | tuple[int | None, int | None] | None
+Window = int | jax.Array | tuple[int | jax.Array | None, int | jax.Array | None] | None
 AttentionImplementation = Literal["cutlass", "xla", "cudnn"] | None
 IMPLEMENTATIONS = ("cutlass", "xla", "cudnn")
 
 # The static arguments that cuDNN serves. For arrays, their rows say so. Any other argument is refused.
-_CUDNN_OPTIONS = ("implementation", "is_causal", "local_window_size", "return_residual")
+_CUDNN_OPTIONS = ("implementation", "is_causal", "return_residual")
 
 
 def dot_product_attention(
@@ -28,7 +29,7 @@ def dot_product_attention(
     key: ArrayLike,
     value: ArrayLike,
     bias: ArrayLike | None = None,
-    mask: ArrayLike | None = None,
+    mask: ArrayLike | BlockMask | None = None,
     *,
     scale: ArrayLike | None = None,
     is_causal: bool = False,
@@ -42,6 +43,7 @@ def dot_product_attention(
     query_offset: ArrayLike | None = None,
     logits_soft_cap: float | None = None,
     alibi_slopes: ArrayLike | None = None,
+    relative_bias: ArrayLike | None = None,
     sinks: ArrayLike | None = None,
     dropout_rate: float = 0.0,
     dropout_rng: jax.Array | None = None,
@@ -52,23 +54,24 @@ def dot_product_attention(
 
     With query i at position p = i + query_offset, and key j:
 
-        logit = cap(scale * q_i . k_j) + bias_ij - alibi_slopes[h] * |p - j|,    cap(x) = c * tanh(x / c)
+        logit = cap(scale * q_i . k_j) + bias_ij - alibi_slopes[h] * |p - j|
+                + relative_bias[h, clip(j - p, -R, R) + R],            cap(x) = c * tanh(x / c)
 
     A key is visible when every masking argument allows it. A row with no visible key gives 0 and no gradient.
-    Gradients flow to query, key, value, bias, sinks and scale.
+    Gradients flow to query, key, value, bias, relative_bias, sinks and scale.
 
     Args:
         query: [..., T, H, D], with any number of batch axes.
         key: [..., S, Hkv, D]. Query head n reads key head n // (H / Hkv).
         value: [..., S, Hkv, Dv].
         bias: Added to the logits. Broadcasts to [..., H, T, S] and is never expanded.
-        mask: Boolean, True where visible. Broadcasts as `bias` does.
+        mask: Boolean, True where visible. Broadcasts as `bias` does. Or a `BlockMask`.
         scale: A scalar, which may be traced. The default is 1 / sqrt(D).
         is_causal: Only keys j <= p are visible.
         query_seq_lengths: int[...]. Rows past it see no key.
         key_value_seq_lengths: int[...]. What lies past it, NaN included, reaches no result.
         local_window_size: (left, right): only keys p - left <= j <= p + right are visible. An int is both
-            sides, and None is an open side.
+            sides, and None is an open side. A side may be a traced scalar, which may then be negative.
         implementation: "cutlass" for the kernels or an error, "xla" for the portable path, "cudnn" to hand
             the call to `jax.nn`. None takes the kernels where they can serve, and on a GPU warns once if not.
         return_residual: Also return the log-sum-exp of the logits, float32[..., T, H] and differentiable.
@@ -78,6 +81,7 @@ def dot_product_attention(
             aligns the first query with the first key; S - T aligns the last ones; a cache index decodes.
         logits_soft_cap: c above.
         alibi_slopes: float[H]. Constants: no gradient flows to them.
+        relative_bias: float[H, 2R + 1], a logit for each distance from -R to R. Its ends serve longer ones.
         sinks: float[H]. One more logit for each head in the softmax's denominator, with no value.
         dropout_rate: The share of probabilities to drop.
         dropout_rng: A JAX key. It gives the same pattern on the kernels and the portable path.
@@ -90,7 +94,7 @@ def dot_product_attention(
     arguments = dict(locals())  # Arrays are read from here by their rows in operands.py.
     _core.check_implementation(implementation, IMPLEMENTATIONS)
     query, key, value = checks.query_key_value(query, key, value)
-    left, right = checks.window(local_window_size, is_causal)
+    left, right, window = checks.window(local_window_size, is_causal)
     return_residual = arguments["return_residual"] = as_flag("return_residual", return_residual)
     dropout_rate = checks.dropout_rate(dropout_rate)
     for name in ("query", "key", "value", *(() if dropout_rate else ("dropout_rng", "broadcast_dropout"))):
@@ -99,10 +103,16 @@ def dot_product_attention(
         return _call_cudnn(query, key, value, **arguments)
 
     static_scale, given = checks.scale(arguments.pop("scale"), query)
+    given |= window
+    del arguments["local_window_size"]
+    if isinstance(mask, BlockMask):
+        given |= checks.block_mask(arguments.pop("mask"), query, key)
     if dropout_rate:
         given["dropout_rng"] = as_key("dropout_rng", arguments.pop("dropout_rng"))
     given |= {"query": query, "key": key, "value": value, **checks.optional_arrays(arguments, query, key)}
     given |= checks.segments(given, query.shape[-3], key.shape[-3])
+    if relative_bias is not None:
+        checks.relative_bias(relative_bias)
     options = Options(
         scale=static_scale,
         window_left=left,
@@ -125,8 +135,13 @@ def _call_cudnn(query: jax.Array, key: jax.Array, value: jax.Array, **arguments:
         # An argument whose default is not None is off when it is False or 0.
         if parameter.default is None or x
     ]
-    if isinstance(window := arguments["local_window_size"], tuple | list) and None in window:
+    window = arguments["local_window_size"]
+    if isinstance(window, tuple | list) and any(side is None for side in window):
         lacking.append("an open side in local_window_size")
+    if any(isinstance(side, jax.core.Tracer) for side in jax.tree.leaves(window)):
+        lacking.append("a traced local_window_size")
+    if isinstance(arguments["mask"], BlockMask):
+        lacking.append("a BlockMask as mask")
     if lacking:
         raise ValueError(
             f"implementation='cudnn' hands the call to jax.nn.dot_product_attention, which lacks "
@@ -146,9 +161,13 @@ def _attention(
     broadcast_dropout: bool,
     return_lse: bool,
 ) -> Any:
+    given = dict(given)
+    overflowed = given.pop("mask_overflowed", None)
     sharding.check(given)
     arrays = sharding.align(layout.to_operands(given, broadcast_dropout))
     results = primitives.attend(arrays, return_lse, options=options, implementation=implementation)
+    if overflowed is not None:
+        results = {name: _nan_where(overflowed, x) for name, x in results.items()}
     out = layout.merge_heads(results["out"])
     if not return_lse:
         return out
@@ -156,3 +175,9 @@ def _attention(
     if "sinks" in given:  # An infinite sink was clamped on the way in.
         lse = jnp.where(given["sinks"][..., None, :] == jnp.inf, jnp.inf, lse)
     return out, lse
+
+
+def _nan_where(batch_rows: jax.Array, x: jax.Array) -> jax.Array:
+    """A product, so that the gradients are NaN too."""
+    factor = jnp.where(batch_rows, jnp.nan, 1).astype(x.dtype)
+    return x * jnp.expand_dims(factor, range(factor.ndim, x.ndim))

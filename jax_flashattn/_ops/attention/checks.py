@@ -1,13 +1,16 @@
 """The argument checks that only attention needs. Those of its arrays follow from their rows."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ..._core.arguments import (
     as_array,
+    as_counts,
     as_flag,
     as_floats,
     as_number,
@@ -16,8 +19,9 @@ from ..._core.arguments import (
     describe,
     static,
 )
+from .block_mask import BlockMask
 from .operands import LOGIT_AXES, OPERANDS, Row
-from .problem import MAX_DISTANCE
+from .problem import MAX_DISTANCE, OPEN_SIDE
 
 
 def query_key_value(query: Any, key: Any, value: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -104,16 +108,55 @@ def scale(x: Any, query: jax.Array) -> tuple[float, dict[str, jax.Array]]:
     return 0.5 ** (dim.bit_length() // 2) if isinstance(dim, int) else 1.0, {"scales": scales}
 
 
-def window(size: Any, is_causal: Any) -> tuple[int | None, int | None]:
-    """How far a query sees to its left and to its right. None is an open side."""
-    sides = [static(side) for side in (size if isinstance(size, tuple | list) else (size, size))]
+def window(size: Any, is_causal: Any) -> tuple[int | None, int | None, dict[str, jax.Array]]:
+    """How far a query sees to its left and to its right, and the operand `window` if a side is traced.
+
+    None is an open side, or a traced one.
+    """
+    is_pair = isinstance(size, tuple | list) or getattr(size, "shape", ()) == (2,)
+    sides = [static(side) for side in (size if is_pair else (size, size))]
     expected = "expected a non-negative int, or a (left, right) pair of them with None for an open side"
-    if len(sides) != 2 or any(side is not None and type(side) is not int for side in sides):
-        raise TypeError(f"local_window_size is {describe(size)}; {expected}, not traced")
-    if any(side is not None and side < 0 for side in sides):
+    if len(sides) != 2 or not all(x is None or type(x) is int or _is_traced_int(x) for x in sides):
+        raise TypeError(f"local_window_size is {describe(size)}; {expected}")
+    if any(type(side) is int and side < 0 for side in sides):
         raise ValueError(f"local_window_size is {size}; {expected}")
-    left, right = (None if side is None else min(side, MAX_DISTANCE) for side in sides)
-    return left, 0 if as_flag("is_causal", is_causal) else right
+    left, right = (min(side, MAX_DISTANCE) if type(side) is int else None for side in sides)
+    traced = {}
+    if any(map(_is_traced_int, sides)):
+        counts = [as_counts("local_window_size", x if _is_traced_int(x) else OPEN_SIDE) for x in sides]
+        traced["window"] = jnp.maximum(jnp.stack(counts), -MAX_DISTANCE)
+    return left, 0 if as_flag("is_causal", is_causal) else right, traced
+
+
+def _is_traced_int(x: Any) -> bool:
+    return isinstance(x, jax.core.Tracer) and x.shape == () and jnp.issubdtype(x.dtype, jnp.integer)
+
+
+def block_mask(mask: BlockMask, query: jax.Array, key: jax.Array) -> dict[str, jax.Array]:
+    """The mask's arrays under their rows' names, and `mask_overflowed`, each with all the batch axes."""
+    *batch, queries, heads, _ = query.shape
+    own_batch = mask._blocks.shape[:-3]
+    shape = (*mask._blocks.shape[:-2], mask.query_length, mask.key_length)
+    full = (*batch, heads, queries, key.shape[-3])
+    axes = itertools.zip_longest(shape[::-1], full[::-1], fillvalue=1)
+    if shape[-2:] != full[-2:] or any(size not in (1, whole) for size, whole in axes):
+        raise ValueError(
+            f"mask is a BlockMask of shape {shape}; expected [..., heads, queries, keys] = {full}, where "
+            "batch and heads may be 1"
+        )
+
+    arrays = {"mask_blocks": mask._blocks, "mask_bitmaps": mask._bitmaps, "mask_overflowed": mask._overflowed}
+    return {
+        name: jnp.reshape(x, ((1,) * len(batch) + x.shape)[len(own_batch) :])
+        for name, x in arrays.items()
+        if x is not None
+    }
+
+
+def relative_bias(table: Any) -> None:
+    shape = as_array("relative_bias", table).shape
+    if not shape or shape[-1] % 2 == 0:
+        raise ValueError(f"relative_bias has shape {shape}; expected [heads, 2R + 1], with an odd last axis")
 
 
 def soft_cap(x: Any) -> float | None:

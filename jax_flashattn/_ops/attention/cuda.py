@@ -9,10 +9,16 @@ from jax.core import ShapedArray
 
 from ... import _core
 from ..._core import Arrays, DType, Launch, dispatch
+from . import bitmaps
 from .operands import OPERANDS
 from .problem import Options, TermGradients, gradient_shape
 
 HEAD_DIM_MULTIPLE = 8  # TMA needs rows of whole 16 bytes
+
+# Each run of so many keys adds to the next copy of relative_bias's gradient, in turn. A few copies spread the
+# atomic additions, and one for each run fixes their order.
+_KEYS_PER_COPY = 16
+_COPIES = 8
 
 # In memory these keep the caller's order, sequence before heads, so the transposes around a call are free.
 _MEMORY_ORDER = {
@@ -55,13 +61,16 @@ def backward(
     for name, summed_axes in term_gradients:
         # The kernel sums with atomics, in no fixed order. For a reproducible result, XLA sums instead.
         shape = gradient_shape(arrays, name, () if options.reproducible else summed_axes)
+        if name == "relative_bias":
+            runs = -(-arrays["key"].shape[-2] // _KEYS_PER_COPY)
+            shape = (*shape[:-1], runs + 1 if options.reproducible else _COPIES, shape[-1])
         types[f"d_{name}"] = jax.ShapeDtypeStruct(shape, jnp.float32)
     attributes = {**_attributes(options), "reproducible": options.reproducible}
     results = _BACKWARD(launch, operands, types, batch_shape=arrays["query"].shape[:-3], **attributes)
 
     gradients = {f"d_{name}": results[f"d_{name}"][..., : arrays[name].shape[-1]] for name in names}
     for name, summed_axes in term_gradients:
-        x = results[f"d_{name}"]
+        x = results[f"d_{name}"].sum(-2) if name == "relative_bias" else results[f"d_{name}"]
         gradients[f"d_{name}"] = x.sum(summed_axes, keepdims=True) if options.reproducible else x
     return gradients
 
@@ -73,6 +82,10 @@ def _operands(arrays: Arrays) -> Arrays:
             operands[name] = jnp.pad(x, [*[(0, 0)] * (x.ndim - 1), (0, padding)])
         if OPERANDS[name].dtype is DType.REAL and x.dtype not in (jnp.float32, jnp.bfloat16, jnp.float16):
             operands[name] = x.astype(jnp.float32)
+    if "mask_blocks" in arrays:
+        operands["mask_blocks"], operands["mask_bitmaps"] = bitmaps.in_one_pool(
+            arrays["mask_blocks"], arrays["mask_bitmaps"]
+        )
     if "key_segments" in arrays and arrays["key_segments"].dtype == jnp.int64:
         # The kernels compare 32 bits, so an id becomes its rank among the row's.
         ids = {name: arrays[name] for name in ("query_segments", "key_segments")}

@@ -25,6 +25,15 @@ AXES = {
     "d": "feature",
     "e": "value feature",
     "b": "bounds",  # query length, key length, query offset
+    "w": "window",  # left, right
+    "r": "distance",  # from -R to R
+    # bitmaps.py describes these.
+    "q": "query block",
+    "k": "key block",
+    "n": "bitmap",
+    "o": "bitmap orientation",
+    "i": "bitmap row",
+    "j": "bitmap word",
 }
 
 
@@ -69,6 +78,25 @@ def _alibi(slopes: jax.Array, pairs: Pairs) -> jax.Array:
     return -unfused(slopes * jnp.abs(pairs.distance).astype(slopes.dtype))
 
 
+def _relative_bias(table: jax.Array, pairs: Pairs) -> jax.Array:
+    """Looks up each diagonal of the tile once. The gradient then has no sum whose order could vary."""
+    rows, columns = pairs.distance.shape[-2:]
+    table, radius = table[..., 0, 0, :], table.shape[-1] // 2
+    distance = pairs.distance[..., -1, :1] + jnp.arange(rows + columns, dtype=jnp.int32)
+    distance = jnp.expand_dims(distance, range(table.ndim - distance.ndim))
+    inner = jnp.take_along_axis(table, jnp.clip(distance, -radius, radius) + radius, -1)
+    diagonals = jnp.where(
+        distance <= -radius, table[..., :1], jnp.where(distance < radius, inner, table[..., -1:])
+    )
+    # Cutting the repeated diagonals into rows that are one shorter shifts each row by one.
+    repeated = jnp.tile(diagonals, rows)[..., rows - 1 : -1]
+    return repeated.reshape(*diagonals.shape[:-1], rows, rows + columns - 1)[..., :columns]
+
+
+def _in_window(sides: jax.Array, pairs: Pairs) -> jax.Array:
+    return (pairs.distance >= -sides[..., 0]) & (pairs.distance <= sides[..., 1])
+
+
 OPERANDS = Table(
     AXES,
     arguments=[
@@ -78,7 +106,24 @@ OPERANDS = Table(
         # Terms are added in this order, which is that of csrc/attention/score/terms.cuh.
         Row("bias", "gts", DType.REAL, broadcasts=True, differentiable=True, cudnn=True, term=_itself),
         Row("alibi_slopes", "g", DType.ACCUMULATOR, term=_alibi, reads_position=True),
+        Row(
+            "relative_bias",
+            "gr",
+            DType.ACCUMULATOR,
+            differentiable=True,
+            term=_relative_bias,
+            reads_position=True,
+        ),
         Row("mask", "gts", DType.BOOL, broadcasts=True, cudnn=True, visible=_itself),
+        Row(
+            "window",
+            "w",
+            DType.COUNT,
+            argument="local_window_size",
+            cudnn=True,
+            visible=_in_window,
+            reads_position=True,
+        ),
         # These also decide which tiles are visited, so tiles.py applies them.
         Row("query_segments", "t", DType.ID, argument="segment_ids"),
         Row("key_segments", "s", DType.ID, argument="key_value_segment_ids"),
@@ -92,6 +137,8 @@ OPERANDS = Table(
     ],
     internal=[
         Row("bounds", "b", DType.COUNT),
+        Row("mask_blocks", "gqk", DType.ID, broadcasts=True),  # a BlockMask, in place of `mask`
+        Row("mask_bitmaps", "noij", DType.ID, broadcasts=True),
         Row("dropout_rows", "gt", DType.RANDOM),  # the dropout seeds
         Row("dropout_columns", "s", DType.RANDOM),
         Row("out", "gte", DType.INPUT),

@@ -13,6 +13,8 @@ from .operands import OPERANDS
 
 # Windows and offsets are clamped to this, so that the sum of two fits in an int32.
 MAX_DISTANCE = 2**30 - 1
+# A side of the operand `window` that hides nothing.
+OPEN_SIDE = 2**31 - 1
 
 # The rows with a `term` whose gradient a backward call gives, each with the axes that it is summed over.
 # The axes count from the end, so that vmap leaves them valid.

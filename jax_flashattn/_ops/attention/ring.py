@@ -54,7 +54,7 @@ def ring_attention(
         axis_name: The mesh axis that shards the sequence.
         scale: As for `dot_product_attention`.
         is_causal: Likewise, by position in the whole sequence.
-        local_window_size: Likewise. Contiguous shards that the window cannot reach are not sent.
+        local_window_size: Likewise. Contiguous shards that a static window cannot reach are not sent.
         segment_ids: This device's shard, int[..., T]. Needs T = S.
         logits_soft_cap: As for `dot_product_attention`.
         sinks: Likewise, float[H]. A row counts its sink once, however many devices there are.
@@ -93,7 +93,8 @@ def ring_attention(
         given["query_segments"] = given["key_segments"] = chunked(given["query_segments"], -1)
     if sinks is not None:
         given["sinks"] = given["sinks"][..., None, :]
-    left, right = checks.window(local_window_size, is_causal)
+    left, right, window = checks.window(local_window_size, is_causal)
+    given |= window
     options = Options(static_scale, left, right, checks.soft_cap(logits_soft_cap), precision=as_precision())
 
     ring = Ring(axis_name, devices, chunks, options, implementation)
@@ -202,7 +203,7 @@ class Ring:
     def _problem(self, arrays: Arrays) -> Arrays:
         problem = {name: x for name, x in arrays.items() if name != "sinks"}  # softmax.start has them
         offset = problem.pop("query_start") - problem.pop("key_start")
-        if self.options.window_left is not None or self.options.window_right is not None:
+        if (self.options.window_left, self.options.window_right) != (None, None) or "window" in problem:
             *leading, columns, _ = arrays["key"].shape
             lengths = [jnp.full_like(offset, n) for n in (arrays["query"].shape[-2], columns)]
             problem["bounds"] = jnp.broadcast_to(jnp.stack([*lengths, offset], -1)[:, None], (*leading, 3))

@@ -10,7 +10,7 @@ from jax import lax
 
 from ..._core import Arrays
 from ..._core.precision import accumulator_dtype
-from . import dropout
+from . import bitmaps, dropout
 from .operands import LOGIT_AXES, OPERANDS, Pairs
 from .problem import MAX_DISTANCE, Options
 from .softmax import unfused
@@ -62,9 +62,17 @@ class Block(NamedTuple):
 
 
 def for_each_block(
-    length: int, max_size: int, body: Callable[[Block, Carry], Carry], carry: Carry, span: Any = None
+    length: int,
+    max_size: int,
+    body: Callable[[Block, Carry], Carry],
+    carry: Carry,
+    span: Any = None,
+    wanted: jax.Array | None = None,
 ) -> Carry:
-    """Folds `body` over equal blocks of an axis; with `span`, over those that meet positions [begin, end)."""
+    """Folds `body` over equal blocks of an axis.
+
+    It may skip those that miss `span`, positions [begin, end), or hold none of `wanted`, bool[length].
+    """
     if length <= max_size:
         return body(Block(0, length, None), carry)
     count = -(-length // max_size)
@@ -77,7 +85,15 @@ def for_each_block(
         return body(block, carry)
 
     begin, end = span or (0, length)
-    return lax.fori_loop(jnp.int32(begin // size), jnp.int32(-(-end // size)), step, carry)
+    first, last = jnp.int32(begin // size), jnp.int32(-(-end // size))
+    if wanted is None:
+        return lax.fori_loop(first, last, step, carry)
+    # A list, since a condition inside the loop would make XLA copy the carry.
+    index = jnp.arange(count, dtype=jnp.int32)
+    visits = jnp.pad(wanted, (0, count * size - length)).reshape(count, size).any(1)
+    visits &= (first <= index) & (index < last)
+    order = jnp.sort(jnp.where(visits, index, count))
+    return lax.fori_loop(jnp.int32(0), visits.sum(dtype=jnp.int32), lambda n, x: step(order[n], x), carry)
 
 
 def with_logit_axes(name: str, x: jax.Array) -> jax.Array:
@@ -128,18 +144,44 @@ class Tiling:
         self, rows: Block, body: Callable[[Block, Carry], Carry], carry: Carry
     ) -> Carry:
         size = min(self.block_size**2 // rows.size, MAX_BLOCK_COLUMNS)
-        return for_each_block(self.columns, size, body, carry, self.visible_span(rows))
+        return for_each_block(
+            self.columns, size, body, carry, self.visible_span(rows), self.unmasked_keys(rows)
+        )
+
+    def unmasked_keys(self, rows: Block) -> jax.Array | None:
+        """bool[keys], False where the mask hides a key from all of `rows`, in every batch entry and head."""
+        if "mask" in self.arrays:
+            seen = rows.take(self.arrays["mask"], -2)
+            return jnp.broadcast_to(seen.any(range(seen.ndim - 1)), self.columns)
+        if "mask_blocks" not in self.arrays:
+            return None
+        first = rows.start // bitmaps.SIZE
+        index = first + jnp.arange(bitmaps.block_count(rows.size) + 1, dtype=jnp.int32)
+        index = jnp.minimum(index, (rows.start + rows.size - 1) // bitmaps.SIZE)
+        seen = self.arrays["mask_blocks"][..., index, :] != bitmaps.EMPTY
+        return seen.any(range(seen.ndim - 1)).repeat(bitmaps.SIZE)[: self.columns]
 
     def visible_span(self, rows: Block) -> tuple[jax.Array, jax.Array] | None:
         """Keys outside [begin, end) are hidden from all of `rows`, in every batch entry. None is all keys."""
         left, right = self.options.window_left, self.options.window_right
-        if left is None and right is None and not {"bounds", "key_segments"} & self.arrays.keys():
+        if left is None and right is None and not {"bounds", "key_segments", "window"} & self.arrays.keys():
             return None
         begin, end = jnp.int32(0), jnp.int32(self.columns)
+
+        def first_key(left: Any) -> jax.Array:
+            return rows.start + jnp.minimum(self.offset - left, self.columns)
+
+        def end_of_keys(right: Any) -> jax.Array:
+            return rows.start + rows.size + jnp.minimum(self.offset + right, self.columns)
+
         if left is not None:
-            begin = jnp.maximum(begin, rows.start + jnp.minimum(self.offset - left, self.columns))
+            begin = jnp.maximum(begin, first_key(left))
         if right is not None:
-            end = jnp.minimum(end, rows.start + rows.size + jnp.minimum(self.offset + right, self.columns))
+            end = jnp.minimum(end, end_of_keys(right))
+        if "window" in self.arrays:  # A side beyond MAX_DISTANCE could overflow, and counts as open.
+            before, after = jnp.unstack(self.arrays["window"], axis=-1)
+            begin = jnp.where(before > MAX_DISTANCE, begin, jnp.maximum(begin, first_key(before)))
+            end = jnp.where(after > MAX_DISTANCE, end, jnp.minimum(end, end_of_keys(after)))
         if self.key_length is not None:
             end = jnp.where(rows.start < self.query_length, jnp.minimum(end, self.key_length), 0)
         if "key_segments" in self.arrays:
@@ -197,7 +239,7 @@ class Tiling:
         return Tile(key, value, logits, pairs, cap_slope, dropout_factor)
 
     def _conditions(self, rows: Block, columns: Block, distance: jax.Array) -> list[jax.Array]:
-        """What the window, the lengths and the segments demand of a visible pair."""
+        """What the static window, the lengths, the segments and a block mask demand of a visible pair."""
         arrays, options = self.arrays, self.options
         conditions = []
         if rows.is_new is not None:
@@ -214,4 +256,7 @@ class Tiling:
         if "key_segments" in arrays:
             query_ids = rows.take(arrays["query_segments"], -1)[..., None, :, None]
             conditions.append(query_ids == columns.take(arrays["key_segments"], -1)[..., None, None, :])
+        if "mask_blocks" in arrays:
+            blocks, pool = arrays["mask_blocks"], jnp.expand_dims(arrays["mask_bitmaps"], -5)
+            conditions.append(bitmaps.unpack(blocks, pool, rows.positions, columns.start, columns.size))
         return conditions
