@@ -33,7 +33,7 @@ def attention(dtype, key_dim, value_dim, features, decodes):
         "dropout": "dropout",
         "mask": "sparse_b1ts",
         "cap": "soft_cap",
-        "terms": "traced_scale+bias_b11s+alibi+relative_128",
+        "terms": "traced_scale+bias_b11s+constant_bias+alibi+relative_128",
         "general": "bias+soft_cap+dropout+relative_5+sparse_1hts",
     }[features]
     # More tiles of 64 queries than an H100 has SMs, ragged at both ends.

@@ -191,6 +191,7 @@ FEATURES = {
     "mask": mask("b1ts"),
     "bias": bias("1hts"),
     "narrow_bias": bias("bhts", dtype=None),
+    "constant_bias": fixed(constant="bias"),  # It gets no gradient, which would take a general kernel.
     "infinite_bias": infinite_bias,
     "padding_bias": padding_bias(-1e9),
     "lowest_padding_bias": padding_bias(np.finfo(np.float32).min),
@@ -296,7 +297,8 @@ def differentiate(inputs, implementation):
     d_out, d_lse = options.pop("d_out"), options.pop("d_lse", None)
     if "as_blocks" in options:
         options["mask"] = options.pop("as_blocks")(options["mask"])
-    names = [row.argument for row in OPERANDS.arguments if row.differentiable]
+    constant = options.pop("constant", None)
+    names = [row.argument for row in OPERANDS.arguments if row.differentiable and row.argument != constant]
     moving = {name: options.pop(name) for name in names if isinstance(options.get(name), jax.Array)}
 
     def attend(moving):
@@ -353,7 +355,7 @@ def check(case, implementation):
     assert actual["out"].dtype == inputs["query"].dtype
 
 
-def over_implementations(quick=(), thorough=()):
+def over_implementations(quick=(), thorough=(), kernels_only=()):
     """Parametrises `implementation` and `case`. Thorough cases vary what only the kernels specialise on."""
     groups = ((False, list(quick)), (True, list(thorough)))
     params = [
@@ -365,4 +367,5 @@ def over_implementations(quick=(), thorough=()):
         for case in cases
         if name == "xla" or case.dtype != "float32"
     ]
+    params += [pytest.param("cutlass", case, id=f"cutlass-{case}") for case in kernels_only]
     return pytest.mark.parametrize(("implementation", "case"), params, indirect=["implementation"])

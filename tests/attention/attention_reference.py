@@ -29,7 +29,7 @@ def visible_keys(shape, options):
     window = options.get("local_window_size")
     left, right = window if np.ndim(window) else (window, window)
     if left is not None:
-        visible = visible & (distance >= -left)
+        visible = visible & (distance >= -int(left))
     if right is not None:
         visible = visible & (distance <= right)
     if options.get("is_causal"):
@@ -155,7 +155,7 @@ def reference(query, key, value, d_out, d_lse=None, kept=True, **options):
         )
         rows += np.sqrt(np.square(q * (d_products @ k)).sum(-1))
         results["scale"] = summed((d_products * products).sum(-1), rows, options["scale"])
-    return results
+    return {name: x for name, x in results.items() if name != options.get("constant")}
 
 
 def only(expected, *names):

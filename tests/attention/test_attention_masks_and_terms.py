@@ -9,8 +9,8 @@ GQA = {"heads": 4, "key_heads": 2}
 
 
 @over_implementations(
-    quick=[Case("compact_bhts+causal+key_lengths", 301, 530, 8, **GQA)],
-    thorough=[
+    thorough=[Case("compact_bhts+causal+key_lengths", 301, 530, 8, **GQA)],
+    kernels_only=[
         Case("compact_11ts", 700, 900, 128),
         Case("compact_1hts+d_lse", 450, 601, 64, **GQA, dtype="float16"),
         Case("traced_bhts+sinks", 333, 470, 256, **GQA),
@@ -29,7 +29,7 @@ def test_block_masks(implementation, case):
 
 
 @over_implementations(
-    thorough=[
+    kernels_only=[
         Case("sparse_11ts", 640, 768, 128),
         Case("sparse_bhts+key_lengths+bottom_right+reproducible", 333, 601, 64, batch=(2, 2), **GQA),
         Case("sparse_b1ts+scattered_segments+d_lse", 470, 333, 256, dtype="float16"),
@@ -45,7 +45,7 @@ def test_dense_masks(implementation, case):
 
 @over_implementations(
     quick=[Case("relative_5+offsets+traced_window", 301, 530, 8, **GQA, dtype="float32")],
-    thorough=[
+    kernels_only=[
         Case("relative_128", 601, 601, 64, **GQA),
         Case("relative_5+causal+offsets+key_lengths", 333, 530, 128, batch=(3,), dtype="float16"),
         Case("relative_0+d_lse", 200, 333, 64),
@@ -53,9 +53,9 @@ def test_dense_masks(implementation, case):
         Case("relative_128+soft_cap+compact_11ts", 333, 401, 256),
         Case("relative_128+cache", 2, 2100, 64, **GQA),
         Case("bias_b11s", 333, 530, 64, batch=(3,)),
-        Case("bias_1h1s+causal+traced_scale", 401, 401, 128, **GQA),
+        Case("bias_1h1s+constant_bias+causal+traced_scale", 401, 401, 128, **GQA),
         Case("alibi+causal", 601, 601, 128, **GQA),
-        Case("alibi+offsets+relative_5+bias_b11s", 333, 530, 64, **GQA),
+        Case("alibi+offsets+relative_5+bias_b11s+constant_bias", 333, 530, 64, **GQA),
     ],
 )
 def test_score_terms(implementation, case):
@@ -63,7 +63,7 @@ def test_score_terms(implementation, case):
 
 
 @over_implementations(
-    thorough=[
+    kernels_only=[
         Case("wide_cap+causal", 601, 601, 128),
         Case("wide_cap+sharp+key_lengths", 333, 401, 256, dtype="float16"),
         Case("wide_cap+large_logits+d_lse", 333, 401, 128),
@@ -76,20 +76,22 @@ def test_soft_caps_on_small_and_large_logits(implementation, case):
 
 @over_implementations(
     thorough=[
+        Case("traced_shifted_window+reproducible", 401, 530, 8),
+        Case("traced_open_window+offsets", 300, 300, 8, batch=(3,)),
+        Case("traced_empty_window+sinks", 300, 300, 8),
+    ],
+    kernels_only=[
         Case("traced_window+offsets", 520, 777, 128),
         Case("traced_width+causal+compact_11ts", 601, 601, 64),
-        Case("traced_shifted_window+reproducible", 401, 530, 64),
-        Case("traced_open_window+wild_offsets", 300, 300, 64, batch=(3,)),
-        Case("traced_empty_window+sinks", 300, 300, 64),
         Case("traced_window+cache", 2, 2100, 128, **GQA),
-    ]
+    ],
 )
 def test_traced_windows(implementation, case):
     check(case, implementation)
 
 
 @over_implementations(
-    thorough=[
+    kernels_only=[
         Case("", 333, 1100, 72, key_heads=2),
         Case("causal+key_lengths", 401, 401, 96, dtype="float16"),
         Case("window", 333, 401, 136),

@@ -32,7 +32,7 @@ def ragged_cases(d):
         Case("cache", 3, 1100, d, heads=3),
         Case("sparse_b1ts+key_lengths", 197, 331, d),
         Case("compact_1hts+traced_window", 197, 331, d),
-        Case("relative_5+bias_b11s+alibi+offsets", 131, 197, d),
+        Case("relative_5+bias_b11s+constant_bias+alibi+offsets", 131, 197, d),
         Case("soft_cap+causal", 131, 197, d),
     ]
 

@@ -6,6 +6,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -84,6 +85,12 @@ def draw_attention(seed):
         features.append("cache")
     elif rng.random() < 0.3:
         features += some_of(rng, "causal bottom_right", "wild_lengths key_lengths", chance=0.6)
+    if not any("mask" in name for name in features) and len(case.batch) < 2:
+        features += some_of(rng, "sparse_b1ts sparse_1hts compact_11ts traced_bhts padding_mask", chance=0.3)
+    if not any(re.search("window|open_", name) for name in features):
+        features += some_of(rng, "traced_window traced_width traced_shifted_window", chance=0.1)
+    if not any(re.search("logits|padding_bias|row_bias", name) for name in features):
+        features += some_of(rng, "relative_0 relative_5 relative_128 relative_700", chance=0.2)
     return dataclasses.replace(case, features="+".join(dict.fromkeys(features)))
 
 
