@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +12,7 @@ import tables
 from contenders import BOTH, FORWARD, OURS, Arrays, Contender, Problem, compare, normal, size
 from workers import Steps
 
+import jax_flashattn as jfa
 from suites.attention import FA3, JAX_CUDNN, Shape, flash_attention_3, jax_cudnn, ours
 
 PLAIN = "Ours without the option"
@@ -63,6 +66,32 @@ def beside_plain(contender: Contender) -> Steps:
     return compare(SHAPE.problem(), {OURS: contender, PLAIN: ours(is_causal=True)}, [BOTH])
 
 
+def sparse(rule: Callable[..., jax.Array], as_array: bool = False) -> Steps:
+    """`rule(i, j)` as a block mask, or as an array, beside our causal attention."""
+    length = jax.eval_shape(SHAPE.draw)[0].shape[1]
+
+    def draw() -> Arrays:
+        mask = jfa.block_mask(lambda b, h, i, j: rule(i, j), length, length)
+        return *SHAPE.draw(), mask.to_dense() if as_array else mask
+
+    attend, causal = ours().function, ours(is_causal=True).function
+    contenders = {
+        OURS: Contender(lambda q, k, v, mask: attend(q, k, v, mask=mask)),
+        PLAIN: Contender(lambda q, k, v, _: causal(q, k, v)),
+    }
+    return compare(Problem(draw, 3), contenders, [BOTH])
+
+
+def term(name: str, draw: Callable[[int], Any], has_gradient: bool) -> Steps:
+    """Causal attention with the option `name`, which `draw` makes from the number of heads."""
+    heads, causal = jax.eval_shape(SHAPE.draw)[0].shape[2], ours(is_causal=True).function
+    contenders = {
+        OURS: Contender(lambda q, k, v, x: causal(q, k, v, **{name: x})),
+        PLAIN: Contender(lambda q, k, v, _: causal(q, k, v)),
+    }
+    return compare(Problem(lambda: (*SHAPE.draw(), draw(heads)), 3 + has_gradient), contenders, [BOTH])
+
+
 def in_float16(*arrays: jax.Array) -> Arrays:
     return tuple(x.astype(jnp.float16) for x in arrays)
 
@@ -89,6 +118,18 @@ CASES = {
     ),
     "Causal, `reproducible=True`": lambda: beside_plain(ours(is_causal=True, reproducible=True)),
     "Causal, soft cap": lambda: beside_plain(ours(is_causal=True, logits_soft_cap=50.0)),
+    "Causal, ALiBi": lambda: term("alibi_slopes", lambda heads: 2 ** -jnp.linspace(0.5, 8, heads), False),
+    "Causal, `relative_bias` of radius 128, with its gradient": lambda: term(
+        "relative_bias", lambda heads: normal(4, heads, 257, dtype=jnp.float32), True
+    ),
+    "Causal, as an array": lambda: sparse(lambda i, j: j <= i, as_array=True),
+    "Causal, as a block mask": lambda: sparse(lambda i, j: j <= i),
+    "Causal or a prefix of 1000, as a block mask": lambda: sparse(
+        lambda i, j: (j <= i) | (j < size(1000, 10))
+    ),
+    "Causal, window 1024 or the first 64 keys, as a block mask": lambda: sparse(
+        lambda i, j: (j <= i) & ((i - j < size(1024, 8)) | (j < size(64, 2)))
+    ),
     "Causal, float16": lambda: beside_plain(dataclasses.replace(ours(is_causal=True), arrange=in_float16)),
     "Causal, batch 1, length 131072, 2 heads": long_sequence,
     "Decoding, 1 x 131072 keys": functools.partial(decoding, 1, 131072),

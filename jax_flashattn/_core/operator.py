@@ -225,7 +225,8 @@ class Operator:
         as_kernel = bool(decision.choices) if on_cuda else implementation is None
         if as_kernel and self.kernel is not None:
             batch = lead.shape[:batch_rank]
-            if auto_split := partitioning.auto_split(ctx, self.function, batch, self._has_weights):
+            is_pooled = any(self.table[name].is_pooled for name in names)
+            if auto_split := partitioning.auto_split(ctx, self.function, batch, self._has_weights, is_pooled):
                 split, site = auto_split, site._replace(auto_devices=1)
         if split:  # The function is then traced on one device's shards.
             site = site._replace(shards=())

@@ -94,15 +94,18 @@ def explicit_split(ctx: Any, lead: ShapedArray, batch_rank: int, on_kernels: boo
     return None
 
 
-def auto_split(ctx: Any, function: str, batch: tuple[int, ...], has_weights: bool) -> BatchSplit | None:
+def auto_split(
+    ctx: Any, function: str, batch: tuple[int, ...], has_weights: bool, is_pooled: bool
+) -> BatchSplit | None:
     """A split over the Auto axes, unless XLA can find one itself. Warns if there is none.
 
     A call that `has_weights` may have those sharded instead of its batch axes, so it is never left to XLA.
+    Nor is one with an operand that `is_pooled`, which XLA sees as broadcast.
     """
     devices = program.auto_devices(ctx)
     if devices == 1:
         return None
-    if not has_weights and not _is_broadcast(ctx, batch):
+    if not (has_weights or is_pooled or _is_broadcast(ctx, batch)):
         if not any(map(jax.export.is_symbolic_dim, batch)) and math.prod(batch) % devices:
             warn_of_gather(function, _TOO_FEW)
         return None

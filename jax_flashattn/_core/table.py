@@ -38,6 +38,7 @@ class Operand:
         dtype: How it is checked and converted.
         argument: Its name in the public function, by default `name`.
         broadcasts: Whether its batch axes may have size 1. It is then never expanded, not even by `vmap`.
+        is_pooled: Whether the kernels take all its batch rows as one array, which XLA cannot split.
         differentiable: Whether it gets a gradient. If not, it counts as a constant.
         kernels: Whether the kernels serve it. The portable path serves every row.
         cudnn: Whether `implementation="cudnn"` serves it.
@@ -50,6 +51,7 @@ class Operand:
     _: dataclasses.KW_ONLY
     argument: str = ""
     broadcasts: bool = False
+    is_pooled: bool = False
     differentiable: bool = False
     kernels: bool = True
     cudnn: bool = False

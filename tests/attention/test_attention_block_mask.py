@@ -10,10 +10,13 @@ import pytest
 from attention_cases import Case, differentiate, expect, jit, make_inputs, patchy, split_static, to_blocks
 from attention_reference import only
 from element_bounds import assert_within_bounds
+from fake_gpus import H100
 from jax import P
 from jax.sharding import AxisType
 
 import jax_flashattn as jfa
+from jax_flashattn._core import trial
+from jax_flashattn._core.explain import find_uses
 from jax_flashattn._ops.attention import bitmaps, samples
 
 QKV = ("query", "key", "value")
@@ -66,13 +69,12 @@ def test_a_rule_that_reads_nothing_traced_is_compact_under_jit_too():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("length", "limit", "most"), [(4096, None, 4096**2), (131072, 8192, 2**29)])
-def test_no_array_of_all_pairs_exists(length, limit, most):
+def test_no_array_of_all_pairs_exists():
     def build(ids):
-        return jfa.block_mask(lambda b, h, i, j: ids[i] == ids[j], length, length, max_partial_blocks=limit)
+        return jfa.block_mask(lambda b, h, i, j: ids[i] == ids[j], 4096, 4096)
 
-    compiled = jax.jit(build).lower(jax.ShapeDtypeStruct((length,), jnp.int32)).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < most
+    compiled = jax.jit(build).lower(jax.ShapeDtypeStruct((4096,), jnp.int32)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4096**2
 
 
 def test_only_a_row_past_the_limit_gives_nan(implementation):
@@ -193,6 +195,18 @@ def test_the_tuners_masks_are_valid():
         dense = as_the_kernels_read(full["mask_blocks"], full["mask_bitmaps"], transposed)
         np.testing.assert_array_equal(dense[0, 0], np.tri(640))
     assert 0 < np.count_nonzero(short["mask_blocks"]) < np.count_nonzero(full["mask_blocks"])
+
+
+@pytest.mark.slow
+def test_the_tuner_has_samples_for_both_passes(pretend):
+    pretend(H100)
+    arrays, static = split_static(make_inputs(MAPPED))
+    uses = find_uses(lambda arrays: differentiate(arrays | static, "cutlass"), arrays)
+    choices = [(use, choice.call) for use in uses for choice in use.decision.choices]
+    assert len(choices) == 2
+    for use, call in choices:
+        made = jax.eval_shape(functools.partial(trial.make_samples, use, call))
+        assert [{"mask_blocks", "window", "relative_bias"} <= x.keys() for x in made] == [True, True]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import re
 import jax
 import jax.numpy as jnp
 import pytest
-from attention_cases import Case, differentiate, make_inputs, split_static
+from attention_cases import Case, differentiate, make_inputs, split_static, to_blocks
 from flax import nnx
 from h100 import FREE, collectives, compile_for, h100_mesh, operations
 from jax import P
@@ -95,6 +95,33 @@ def test_broadcast_bias_and_mask_cost_one_sum_of_the_bias_gradient(how):
     assert first_results(compiled) == ["2,2,2,128,64"] * 2
     assert collectives(compiled) == {"all-reduce"}
     assert "f32[2,2,2,128,128]" not in compiled.as_text()
+
+
+@each_axis_type
+def test_each_device_pools_the_bitmaps_of_its_own_rows(axis_type):
+    """With one KV head, no operand of the primitive is broadcast."""
+    inputs = make_inputs(Case("sparse_b1ts", 128, 128, batch=(8,)))
+    leaves, structure = jax.tree.flatten(jax.eval_shape(to_blocks, inputs.pop("mask")))
+    arrays = inputs | dict(zip(("blocks", "bitmaps"), leaves, strict=True))
+
+    def step(arrays):
+        mask = structure.unflatten([arrays.pop("blocks"), arrays.pop("bitmaps")])
+        return differentiate(arrays | {"mask": mask}, "cutlass")
+
+    with no_warning():
+        compiled = compile_for(h100_mesh(axis_type, data=4), step, arrays, dict.fromkeys(arrays, P("data")))
+    assert first_results(compiled) == ["2,1,2,128,64"] * 2
+    assert "u32[1,1,12,2,64,2]" in compiled.as_text()
+    assert not collectives(compiled)
+
+
+def test_a_mask_of_131072_tokens_is_built_in_little_memory():
+    def build(arrays):
+        ids = arrays["ids"]
+        return jfa.block_mask(lambda b, h, i, j: (ids[i] == ids[j]) & (j <= i), len(ids), len(ids))
+
+    compiled = compile_for(h100_mesh(data=1), build, {"ids": jax.ShapeDtypeStruct((2**17,), jnp.int32)}, {})
+    assert compiled.memory_analysis().temp_size_in_bytes < 2**27
 
 
 def test_auto_mesh_warns_of_the_heads_that_it_gathers():

@@ -1,4 +1,4 @@
-"""examples/flash_attention.py, as a user runs it."""
+"""examples/flash_attention.py and examples/masks.py, as a user runs them."""
 
 import pathlib
 import runpy
@@ -9,11 +9,12 @@ import pytest
 import jax_flashattn as jfa
 
 SCRIPT = str(pathlib.Path(__file__).parents[2] / "examples" / "flash_attention.py")
+MASKS = str(pathlib.Path(SCRIPT).with_name("masks.py"))
 
 
-def run(monkeypatch, flags):
-    monkeypatch.setattr(sys, "argv", [SCRIPT, *flags.split()])
-    runpy.run_path(SCRIPT, run_name="__main__")
+def run(monkeypatch, flags, script=SCRIPT):
+    monkeypatch.setattr(sys, "argv", [script, *flags.split()])
+    runpy.run_path(script, run_name="__main__")
 
 
 @pytest.mark.parametrize(("flags", "share"), [("", 1), ("--causal --dtype float16", 0.5)])
@@ -42,3 +43,16 @@ def test_bad_flag(monkeypatch, capsys):
     with pytest.raises(SystemExit):
         run(monkeypatch, "--length 0")
     assert "positive integer" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_masks_example(implementation, monkeypatch, capsys):
+    run(
+        monkeypatch,
+        f"--length 256 --heads 1 --dim 8 --masks prefix window --implementation {implementation}",
+        MASKS,
+    )
+    printed = capsys.readouterr().out
+    assert "prefix: 62.5% of blocks" in printed
+    assert "  ++. . .\n  ##++. .\n  ####++.\n  ######++\n" in printed
+    assert printed.count("passed") == 2

@@ -217,8 +217,9 @@ def _reserved(grid: _Grid, limit: int | None) -> tuple[jax.Array, jax.Array, jax
         packed = grid.pack(lax.dynamic_slice_in_dim(numbers, start, strip, 1))
         return lax.dynamic_update_slice_in_dim(pool, packed, FIRST_PARTIAL + start, 1)
 
-    pool = jnp.zeros((grid.batch, FIRST_PARTIAL + room, *bitmaps.SHAPE), jnp.uint32)
-    pool, _ = _core.vary_together((pool.at[:, FULL].set(EMPTY_AND_FULL[None, FULL]), numbers))
+    # From an iota, since XLA would fold an update of zeros into a constant of the pool's size.
+    is_full = lax.broadcasted_iota(jnp.int32, (grid.batch, FIRST_PARTIAL + room, *bitmaps.SHAPE), 1) == FULL
+    pool, _ = _core.vary_together((jnp.where(is_full, ~np.uint32(0), np.uint32(0)), numbers))
     pool = lax.fori_loop(jnp.int32(0), -(-jnp.minimum(counts.max(), room) // strip), pack_strip, pool)
 
     blocks, overflowed = jnp.where(is_partial, FIRST_PARTIAL + slots, kinds), None

@@ -138,7 +138,7 @@ OPERANDS = Table(
     internal=[
         Row("bounds", "b", DType.COUNT),
         Row("mask_blocks", "gqk", DType.ID, broadcasts=True),  # a BlockMask, in place of `mask`
-        Row("mask_bitmaps", "noij", DType.ID, broadcasts=True),
+        Row("mask_bitmaps", "noij", DType.ID, broadcasts=True, is_pooled=True),
         Row("dropout_rows", "gt", DType.RANDOM),  # the dropout seeds
         Row("dropout_columns", "s", DType.RANDOM),
         Row("out", "gte", DType.INPUT),
