@@ -69,6 +69,13 @@ def test_a_rule_that_reads_nothing_traced_is_compact_under_jit_too():
 
 
 @pytest.mark.slow
+def test_an_exported_program_takes_a_mask():
+    mask = jfa.block_mask(causal, 70, 90)
+    saved = jax.export.export(jax.jit(jfa.BlockMask.to_dense))(mask).serialize()
+    np.testing.assert_array_equal(jax.export.deserialize(saved).call(mask)[0, 0], np.tri(70, 90))
+
+
+@pytest.mark.slow
 def test_no_array_of_all_pairs_exists():
     def build(ids):
         return jfa.block_mask(lambda b, h, i, j: ids[i] == ids[j], 4096, 4096)

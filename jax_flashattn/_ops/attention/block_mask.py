@@ -5,6 +5,7 @@ A first pass finds which blocks are empty, full or partial. A second makes the b
 
 import dataclasses
 import functools
+import json
 import math
 import operator
 from collections.abc import Callable
@@ -70,6 +71,16 @@ class BlockMask:
 
     def __repr__(self) -> str:
         return f"BlockMask(query_length={self.query_length}, key_length={self.key_length})"
+
+
+# So that an exported program can take a mask as an argument.
+jax.export.register_pytree_node_serialization(
+    BlockMask,
+    serialized_name="jax_flashattn.BlockMask",
+    serialize_auxdata=lambda lengths: json.dumps(lengths).encode(),
+    deserialize_auxdata=lambda text: tuple(json.loads(text)),
+    from_children=lambda lengths, leaves: BlockMask(*lengths, *leaves),
+)
 
 
 def block_mask(
