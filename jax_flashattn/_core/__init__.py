@@ -6,6 +6,7 @@ from .dispatch import Implementation, Obstacle, check_implementation
 from .fallback import report_fallback
 from .operator import Operator, result_like, vary_together
 from .partitioning import warn_of_gather
+from .planner import Site
 from .program import mesh_axes
 from .table import Arrays, DType, Operand, Table
 from .watch import watch_weights
@@ -19,6 +20,7 @@ __all__ = [
     "Obstacle",
     "Operand",
     "Operator",
+    "Site",
     "Table",
     "check_implementation",
     "extension",

@@ -11,6 +11,7 @@ from jax.interpreters import partial_eval
 
 from . import dispatch, extension, program
 from .operator import Decision, Operator
+from .planner import Site
 
 # implementation="cudnn" binds none of our primitives, but these of JAX's.
 _CUDNN_PRIMITIVES = ("dot_product_attention_fwd_wrapper", "dot_product_attention_bwd_wrapper")
@@ -42,6 +43,7 @@ class Use(NamedTuple):
     operator: Operator
     operands: dict[str, ShapedArray]
     params: dict[str, Any]  # the operator's own
+    site: Site
     decision: Decision
 
 
@@ -109,7 +111,7 @@ def _use_of(equation: JaxprEqn, devices: int) -> Use | None:
     implementation, tuning = params.pop("implementation"), params.pop("tuning")
     site = operator.site(operands, program.count_auto_devices(program.mesh_of(operands.values()), devices))
     decision = operator.decide(operands, params, implementation, site if dispatch.gpus() else None, tuning)
-    return Use(operator, operands, params, decision)
+    return Use(operator, operands, params, site, decision)
 
 
 def _explain(use: Use) -> Iterator[Explanation]:

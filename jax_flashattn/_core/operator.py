@@ -50,7 +50,7 @@ class Operator:
         result_types: The abstract results by name. Derive them from an operand's with `result_like`.
         portable: The results by name, in plain JAX.
         kernel: The same through a `Handler`, with any padding that only the kernels need. It is also given
-            `launch`. Without it, `portable` runs everywhere.
+            `launch` and `site`. Without it, `portable` runs everywhere.
         obstacle: Why `kernel` cannot serve these abstract operands, for a reason that no planner can see.
         is_empty: Whether the results are constants, so that `portable` gives them and nothing is launched.
         has_weights: Whether users also shard axes other than its batch axes, which an Auto mesh would gather.
@@ -233,7 +233,7 @@ class Operator:
 
         function = self._portable_on_cuda if on_cuda else self._portable
         if decision.choices and self.kernel is not None:
-            function = functools.partial(self.kernel, launch=Planner(site, tuning))
+            function = functools.partial(self.kernel, launch=Planner(site, tuning), site=site)
         result_names = list(self._result_types(operands, **params))
 
         def flat_function(*arrays: jax.Array) -> list[jax.Array]:

@@ -105,7 +105,7 @@ def dry_run(
     kernel: Callable[..., Arrays], operands: Mapping[str, Any], planner: Planner, **params: Any
 ) -> list[Choice]:
     """What `kernel` would launch on operands of these shapes and dtypes. Raises `BlockedError`."""
-    _trace(kernel, operands, planner, params)
+    _trace(kernel, operands, planner, {**params, "site": planner._site})
     return planner.choices
 
 
@@ -119,7 +119,7 @@ def obstacle_in_any_build(
         return call.blank_results()
 
     try:
-        _trace(kernel, operands, launch, params)
+        _trace(kernel, operands, launch, {**params, "site": Site()})
     except BlockedError as error:
         return error.obstacle
     return None

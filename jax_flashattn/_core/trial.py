@@ -4,6 +4,7 @@ Arrays go in and out with their axes in memory order, so that the program holds 
 """
 
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from jax.core import ShapedArray
 from .custom_call import Buffer, Call
 from .explain import Use
 from .extension import Plan
+from .planner import Site
 from .table import Arrays, DType
 
 # Plans round differently. Their results may differ by this part of the largest, which is 8 ulps of bfloat16.
@@ -22,11 +24,11 @@ Program = Callable[[Arrays], Arrays]
 
 
 def make_samples(use: Use, call: Call) -> list[Arrays]:
-    """The call's operands: random numbers, and the sizes and ids that the operator's `samples` puts in."""
+    """One device's operands: random numbers, and the sizes and ids that the operator's `samples` puts in."""
 
     def draw(name: str, key: jax.Array) -> jax.Array:
         x = use.operands[name]
-        shape = (*map(min, x.shape, call.batch_shape), *x.shape[len(call.batch_shape) :])  # one device's
+        shape = tuple(-(-size // count) for size, count in zip_longest(x.shape, use.site.shards, fillvalue=1))
         match use.operator.table[name].dtype:
             case DType.COUNT | DType.ID:
                 return jnp.zeros(shape, x.dtype)
@@ -49,7 +51,7 @@ def make_samples(use: Use, call: Call) -> list[Arrays]:
         arrays = {name: draw(name, key) for name, key in zip(use.operands, keys, strict=True)}
         assert use.operator.kernel is not None
         for change in use.operator.samples(arrays, **use.params):
-            use.operator.kernel({**arrays, **change}, launch=keep_operands, **use.params)
+            use.operator.kernel({**arrays, **change}, launch=keep_operands, site=Site(), **use.params)
         return samples
 
     with jax.numpy_rank_promotion("allow"):

@@ -217,6 +217,7 @@ FEATURES = {
     "soft_cap": fixed(logits_soft_cap=2.5),
     "wide_cap": fixed(logits_soft_cap=50.0),
     "distant_cap": fixed(logits_soft_cap=1e9),
+    "far_sinks": lambda rng, case: {"sinks": np.resize(np.float32([1e3, -1e3, 1e30, 1]), case.heads)},
     "distant_sinks": lambda rng, case: {"sinks": np.geomspace(-1e12, -1e20, case.heads, dtype=np.float32)},
     "tiny_scale": fixed(scale=1e-35),
     "alibi": lambda rng, case: {"alibi_slopes": np.geomspace(0.25, 2**-8, case.heads, dtype=np.float32)},

@@ -68,6 +68,7 @@ def test_score_terms(implementation, case):
         Case("wide_cap+sharp+key_lengths", 333, 401, 256, dtype="float16"),
         Case("wide_cap+large_logits+d_lse", 333, 401, 128),
         Case("soft_cap+large_logits+causal", 333, 333, 256),
+        Case("wide_cap+far_sinks+key_lengths", 200, 200, 128, heads=4),
     ]
 )
 def test_soft_caps_on_small_and_large_logits(implementation, case):

@@ -15,6 +15,7 @@ from ..._core.precision import accumulator_dtype
 from . import cuda, portable, samples, softmax
 from .operands import OPERANDS
 from .problem import Options, TermGradients, gradient_shape, is_empty
+from .short_sequences import sharing_tiles
 from .tiles import GPU_BLOCK_SIZE
 
 
@@ -62,7 +63,7 @@ forward = _operator(
     result_types=_types("row_max", "row_sum"),
     portable=portable.forward,
     portable_on_cuda=functools.partial(portable.forward, block_size=GPU_BLOCK_SIZE),
-    kernel=cuda.forward,
+    kernel=sharing_tiles(cuda.forward),
     obstacle=cuda.obstacle,
     samples=samples.full_and_short,
     comparable=portable.out_and_lse,  # row_max and row_sum depend on the blocks.
@@ -72,7 +73,7 @@ backward = _operator(
     result_types=_backward_types,
     portable=portable.backward,
     portable_on_cuda=functools.partial(portable.backward, block_size=GPU_BLOCK_SIZE),
-    kernel=cuda.backward,
+    kernel=sharing_tiles(cuda.backward),
     obstacle=cuda.obstacle,
     samples=_backward_samples,
 )
