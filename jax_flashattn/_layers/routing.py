@@ -11,7 +11,7 @@ from .permute import permute_rows
 class Routing(NamedTuple):
     """Where T tokens go. Assignment t · k + i is token t's i-th choice of an expert."""
 
-    weights: jax.Array  # float[T, k], summing to 1 for each token
+    weights: jax.Array  # float[T, k]
     group_sizes: jax.Array  # int32[experts]
     order: jax.Array  # int32[T · k]: the assignments, sorted by expert
     inverse: jax.Array  # int32[T · k]: where each assignment is in `order`
@@ -27,7 +27,7 @@ class Routing(NamedTuple):
         return (choices.astype(self.weights.dtype) * self.weights[..., None]).sum(1).astype(rows.dtype)
 
 
-def route(logits: jax.Array, top_k: int, mesh_axes: tuple[str, ...] = ()) -> Routing:
+def route(logits: jax.Array, top_k: int, normalize_weights: bool, mesh_axes: tuple[str, ...] = ()) -> Routing:
     """Sends each token to the `top_k` experts with the largest `logits`, [T, experts].
 
     Under `shard_map`, the balance loss is that of the tokens of all devices along `mesh_axes`.
@@ -35,7 +35,9 @@ def route(logits: jax.Array, top_k: int, mesh_axes: tuple[str, ...] = ()) -> Rou
     tokens, num_experts = logits.shape
     _, experts = jax.lax.top_k(jax.lax.stop_gradient(logits), top_k)
     chosen = experts[..., None] == jnp.arange(num_experts, dtype=experts.dtype)  # [T, k, experts]
-    weights = jax.nn.softmax(jnp.where(chosen, logits[:, None], 0).sum(-1))
+    scores = logits if normalize_weights else jax.nn.softmax(logits)
+    weights = jnp.where(chosen, scores[:, None], 0).sum(-1)
+    weights = jax.nn.softmax(weights) if normalize_weights else weights
     group_sizes = chosen.sum((0, 1), dtype=jnp.int32)
     order = jnp.argsort(experts.ravel())
 

@@ -10,7 +10,7 @@ from flax.nnx.nn.dtypes import promote_dtype
 from flax.typing import Dtype, Initializer
 
 from .._core import Implementation, check_implementation
-from .._core.arguments import check_counts
+from .._core.arguments import as_flag, check_counts
 from .._layers import grouped_dense
 from .._layers.expert_parallelism import ExpertLayout
 from .._layers.routing import route
@@ -121,6 +121,8 @@ class MixtureOfExperts(nnx.Module):
         hidden_features: The width inside each expert.
         num_experts: How many experts there are.
         top_k: How many of them each token visits.
+        normalize_weights: Whether a token's `top_k` weights are scaled to sum to 1. If not, they are its
+            probabilities among all the experts.
         use_bias: Whether the experts have biases.
         dtype: The dtype of the experts' computation. The kernels need bfloat16 or float16.
         param_dtype: The dtype of the parameters.
@@ -140,6 +142,7 @@ class MixtureOfExperts(nnx.Module):
         num_experts: int,
         top_k: int,
         *,
+        normalize_weights: bool = True,
         use_bias: bool = False,
         dtype: Dtype | None = None,
         param_dtype: Dtype = jnp.float32,
@@ -158,6 +161,7 @@ class MixtureOfExperts(nnx.Module):
         self.hidden_features = hidden_features
         self.num_experts = num_experts
         self.top_k = top_k
+        self.normalize_weights = as_flag("normalize_weights", normalize_weights)
 
         common: dict[str, Any] = {"param_dtype": param_dtype, "rngs": rngs}
         self.router = nnx.Linear(
@@ -207,7 +211,8 @@ class MixtureOfExperts(nnx.Module):
         self, layout: ExpertLayout, x: jax.Array, router: nnx.Linear, up: GroupedDense, down: GroupedDense
     ) -> tuple[jax.Array, jax.Array]:
         tokens = x.reshape(-1, self.features)
-        routing = route(layout.gather_tokens(router(tokens)), self.top_k, layout.token_axes)
+        logits = layout.gather_tokens(router(tokens))
+        routing = route(logits, self.top_k, self.normalize_weights, layout.token_axes)
         # Narrowed before it is repeated `top_k` times.
         pool, down = layout.share_along_hidden(
             layout.gather_tokens(tokens.astype(up.dtype or tokens.dtype)), down

@@ -152,6 +152,16 @@ def test_experts_match_a_dense_computation(implementation, dtype, tolerance):
         assert_near(gradient.ravel()[:: leaf.size // 40], np.array(expected))
 
 
+def test_weights_that_are_not_normalized_are_probabilities():
+    normalized, (params, x), _ = small_experts()
+    plain = small_experts(normalize_weights=False)[0]
+    with jax.default_matmul_precision("highest"):
+        expected, actual = (jax.jit(apply)(params, x)[0] for apply in (normalized, plain))
+    scores = np.sort(np.exp(x @ params["router"]["kernel"]))
+    share = scores[:, -2:].sum(-1, keepdims=True) / scores.sum(-1, keepdims=True)
+    np.testing.assert_allclose(actual, share * expected, rtol=1e-4, atol=1e-5)
+
+
 def test_experts_need_no_scatter(lower_for_cuda):
     apply, inputs, _ = small_experts(dtype=jnp.bfloat16)
     text = lower_for_cuda(jax.grad(lambda inputs: sum(x.sum() for x in apply(*inputs))), inputs)
