@@ -7,6 +7,7 @@ from ._core.tuning import Tuning
 from ._layers.flax_attention import flax_attention, make_flax_attention
 from ._ops.attention.api import dot_product_attention
 from ._ops.attention.ring import from_zigzag, ring_attention, to_zigzag
+from ._ops.experts.api import expert_mlp
 from ._ops.grouped_gemm import grouped_matmul
 from ._ops.kda.api import chunk_kda
 
@@ -19,6 +20,7 @@ __all__ = [
     "autotune",
     "chunk_kda",
     "dot_product_attention",
+    "expert_mlp",
     "explain",
     "export_checks",
     "flax_attention",

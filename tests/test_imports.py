@@ -32,8 +32,8 @@ def is_allowed(package, name):
     if top != "jax_flashattn":
         return top not in ("examples", "wikitext_lm") and not name.startswith("jax._src")
     target = rest[0] if rest and rest[0] in LEVELS else ""
-    if folder == target == "_ops":  # No operator depends on another.
-        return rest[1:2] == inner[:1]
+    if folder == target == "_ops":  # No operator depends on another, but for the experts' two products.
+        return rest[1:2] == inner[:1] or (inner[:1], rest[1:2]) == (["experts"], ["grouped_gemm"])
     return target == folder or LEVELS[target] < LEVELS[folder]
 
 
@@ -58,6 +58,7 @@ def test_the_examples_import_only_public_names():
     [
         ("_core", "jax_flashattn._ops.kda.api"),
         ("_ops.kda", "jax_flashattn._ops.attention.api"),
+        ("_ops.grouped_gemm", "jax_flashattn._ops.experts.api"),
         ("_layers", "jax_flashattn.grouped_matmul"),
         ("_layers", "flax.nnx"),
         ("nnx", "jax_flashattn.linen"),

@@ -11,13 +11,13 @@ from .._core import Implementation, check_implementation
 from .._core.arguments import as_floats
 from .._core.precision import as_precision
 from .._ops.grouped_gemm import sharding
-from .._ops.grouped_gemm.activations import Activation, check_activation
+from .._ops.grouped_gemm.activations import GATED, Activation, check_activation
 from .._ops.grouped_gemm.api import group_operands
 
 
 def output_axes(features: int, activation: Activation) -> tuple[int, ...]:
-    """SwiGLU's gate and value get an axis of their own, so that sharding the features keeps pairs whole."""
-    return (2, features) if activation == "swiglu" else (features,)
+    """A gate and value get an axis of their own, so that sharding the features keeps pairs whole."""
+    return (2, features) if activation in GATED else (features,)
 
 
 def initialize_groups(

@@ -24,7 +24,7 @@ class GroupedDense(linen.Module):
         num_groups: G.
         features: N, the width of the output.
         use_bias: Whether each group has a bias.
-        activation: None, "relu", "gelu", "silu" or "swiglu".
+        activation: None, "relu", "gelu", "silu", "swiglu" or "geglu".
         dtype: The dtype of the computation; by default that of the input and the parameters together.
             The kernels need bfloat16 or float16.
         param_dtype: The dtype of the parameters.

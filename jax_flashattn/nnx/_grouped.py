@@ -38,15 +38,15 @@ def _grouped_param(initializer: Initializer, *args: Any) -> nnx.Param:
 class GroupedDense(nnx.Module):
     """One dense layer for each group of consecutive rows, with the bias and the activation fused.
 
-    The parameters are `kernel`, [G, K, N], and `bias`, [G, N]. With "swiglu" they are [G, K, 2, N] and
-    [G, 2, N], the gate first, and the output still has N features.
+    The parameters are `kernel`, [G, K, N], and `bias`, [G, N]. With a gated activation they are
+    [G, K, 2, N] and [G, 2, N], the gate first, and the output still has N features.
 
     Args:
         num_groups: G.
         in_features: K.
         out_features: N.
         use_bias: Whether each group has a bias.
-        activation: None, "relu", "gelu", "silu" or "swiglu".
+        activation: None, "relu", "gelu", "silu", "swiglu" or "geglu".
         dtype: The dtype of the computation; by default that of the input and the parameters together.
             The kernels need bfloat16 or float16.
         param_dtype: The dtype of the parameters.

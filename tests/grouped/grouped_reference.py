@@ -8,6 +8,7 @@ from element_bounds import Expected, assert_within_bounds, rounding
 import jax_flashattn as jfa
 
 DIFFERENTIABLE = ("lhs", "rhs", "bias", "c", "alpha", "beta")
+GATED = {"swiglu": "silu", "geglu": "gelu"}
 
 
 def sigmoid(x):
@@ -15,9 +16,9 @@ def sigmoid(x):
 
 
 def activate(activation, z):
-    if activation == "swiglu":
+    if activation in GATED:
         gate, value = np.split(z, 2, axis=-1)
-        return gate * sigmoid(gate) * value
+        return activate(GATED[activation], gate) * value
     if activation == "gelu":
         return z * (1 + np.tanh(np.sqrt(2 / np.pi) * (z + 0.044715 * z**3))) / 2
     if activation == "silu":
@@ -29,7 +30,7 @@ def pull_back(activation, z, cotangent):
     """Slopes come from a complex step, which is exact to rounding."""
     if activation is None:
         return cotangent
-    steps = np.repeat(np.eye(2), z.shape[1] // 2, axis=1) if activation == "swiglu" else [1]
+    steps = np.repeat(np.eye(2), z.shape[1] // 2, axis=1) if activation in GATED else [1]
     slopes = [activate(activation, z + 1e-30j * step).imag / 1e-30 for step in steps]
     return np.hstack([slope * cotangent for slope in slopes])
 
@@ -50,7 +51,7 @@ def sum_error(terms):
 def largest_change(function, z, error, activation):
     """How far an error in the pre-activation `z` can move `function(z)`."""
     # SwiGLU's halves may err in opposite directions. ReLU's slope jumps on one side only.
-    other = np.repeat([1, -1], z.shape[1] // 2) if activation == "swiglu" else -1
+    other = np.repeat([1, -1], z.shape[1] // 2) if activation in GATED else -1
     exact = function(z)
     return np.maximum(*(np.abs(function(z + sign * error) - exact) for sign in (1, other)))
 
@@ -60,7 +61,7 @@ def activation_errors(activation, z, z_error, cotangent, dz, dtype):
     if activation is None:
         return z_error, np.zeros(z.shape)
     # A gate, between 0 and 1, is off by up to 1e-5 with Hopper's tanh. Its slope cancels in float32.
-    gate, value = np.split(np.abs(z), 2, axis=1) if activation == "swiglu" else (np.abs(z), 1)
+    gate, value = np.split(np.abs(z), 2, axis=1) if activation in GATED else (np.abs(z), 1)
     gate_error = 0 if activation == "relu" else 1e-5
     out_error = largest_change(lambda z: activate(activation, z), z, z_error, activation)
     slope_error = 2 * gate_error * np.abs(cotangent) * (1 + gate) * (1 + value)
@@ -171,7 +172,7 @@ def random_case(sizes, k, n, *, rows=None, groups=None, dtype="bfloat16", extras
         shape = {"bias": (groups, n), "c": (rows, n)}.get(name, (groups,))
         wide = "float32_" in extra or name in ("alpha", "beta")
         operands[name] = normal(*shape["shared_" in extra :], dtype="float32" if wide else dtype)
-    cotangent = normal(rows, n // 2 if options.get("activation") == "swiglu" else n)
+    cotangent = normal(rows, n // 2 if options.get("activation") in GATED else n)
     return operands, cotangent, options
 
 

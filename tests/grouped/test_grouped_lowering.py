@@ -42,6 +42,12 @@ def test_whole_epilogue_is_one_call_and_nothing_else(lower_for_cuda):
     assert 'results = "out,workspace"' in text
 
 
+def test_geglu_is_applied_to_a_float32_product(lower_for_cuda):
+    text = lower_for_cuda(functools.partial(call, activation="geglu"), operands())
+    assert kernel_calls(text) == ["product"]
+    assert re.search(r'activation = "none".*-> \(tensor<96x48xf32>', text)
+
+
 @pytest.mark.parametrize(
     ("trained", "expected"),
     [

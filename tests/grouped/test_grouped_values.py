@@ -52,7 +52,7 @@ def test_sizes_of_a_real_model(implementation):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("activation", [None, "relu", "gelu", "silu", "swiglu"])
+@pytest.mark.parametrize("activation", [None, "relu", "gelu", "silu", "swiglu", "geglu"])
 def test_bias_and_activation(implementation, activation, dtype):
     case = random_case(
         [215, 0, 37],

@@ -1,17 +1,18 @@
-"""The activations that the grouped product can fuse."""
+"""The activations of the grouped product."""
 
+import functools
 from collections.abc import Callable
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
 
-Activation = Literal["relu", "gelu", "silu", "swiglu"] | None
+Activation = Literal["relu", "gelu", "silu", "swiglu", "geglu"] | None
 
 
-def _swiglu(x: jax.Array) -> jax.Array:
-    gate, up = jnp.split(x, 2, axis=-1)
-    return jax.nn.silu(gate) * up
+def _gated(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    gate, value = jnp.split(x, 2, axis=-1)
+    return function(gate) * value
 
 
 ACTIVATIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
@@ -19,8 +20,11 @@ ACTIVATIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
     "relu": jax.nn.relu,
     "gelu": jax.nn.gelu,
     "silu": jax.nn.silu,
-    "swiglu": _swiglu,
+    "swiglu": functools.partial(_gated, jax.nn.silu),
+    "geglu": functools.partial(_gated, jax.nn.gelu),
 }
+GATED = ("swiglu", "geglu")  # They halve the columns.
+FUSED = (None, "relu", "gelu", "silu", "swiglu")  # The kernels' epilogues have them.
 
 
 def check_activation(activation: object) -> None:

@@ -13,7 +13,7 @@ from ..._core import Implementation, Operand, check_implementation
 from ..._core.arguments import FLOAT_NAMES, FLOATS, as_array, as_counts, as_flag, as_floats, shaped
 from ..._core.precision import accumulator_dtype, as_precision
 from . import sharding
-from .activations import Activation, check_activation
+from .activations import GATED, Activation, check_activation
 from .operands import EPILOGUE
 
 
@@ -58,14 +58,15 @@ def grouped_matmul(
         c: [M, N]. Where `beta` is 0, it reaches no result but the gradient of `beta`.
         alpha: A scalar or [G].
         beta: A scalar or [G]. It scales `c`, and does nothing without it.
-        activation: "relu", "gelu" (the tanh form), "silu", or "swiglu": silu of the first half of the columns
-            times the second half.
+        activation: "relu", "gelu" (the tanh form), "silu", or a gated one: "swiglu" is silu of the first
+            half of the columns times the second half, and "geglu" the same with gelu. The kernels fuse all
+            but "geglu".
         transpose_rhs: Whether `rhs` is [G, N, K].
         implementation: "cutlass" for the kernels or an error, "xla" for the portable path, None for the
             kernels where they can serve.
 
     Returns:
-        [M, N], or [M, N / 2] with "swiglu".
+        [M, N], or [M, N / 2] with a gated activation.
     """
     arguments = dict(locals())  # The epilogue's arrays are read from here by their rows in operands.py.
     check_implementation(implementation)
@@ -73,8 +74,10 @@ def grouped_matmul(
     transpose_rhs = as_flag("transpose_rhs", transpose_rhs)
     lhs, rhs = as_floats("lhs", lhs), as_floats("rhs", rhs)
     num_groups, columns = _check_matrices(lhs, rhs, transpose_rhs)
-    if activation == "swiglu" and columns % 2:
-        raise ValueError(f"rhs has {columns} output columns; expected an even number for activation='swiglu'")
+    if activation in GATED and columns % 2:
+        raise ValueError(
+            f"rhs has {columns} output columns; expected an even number for activation={activation!r}"
+        )
     out_dtype = _result_dtype(lhs, rhs, preferred_element_type)
     if lhs.dtype != rhs.dtype:
         lhs, rhs = lhs.astype(out_dtype), rhs.astype(out_dtype)
@@ -111,9 +114,14 @@ def _reshard(out: jax.Array, out_sharding: jax.NamedSharding | jax.P) -> jax.Arr
         ) from error
 
 
+def common_dtype(*dtypes: jnp.dtype) -> jnp.dtype:
+    """The widest in range. That is XLA's rule, not NumPy's: bfloat16 with float16 gives bfloat16."""
+    return max(dtypes, key=lambda dtype: (jnp.finfo(dtype).maxexp, jnp.finfo(dtype).nmant))
+
+
 def _result_dtype(lhs: jax.Array, rhs: jax.Array, requested: DTypeLike | None) -> jnp.dtype:
-    if requested is None:  # XLA's rule, not NumPy's: bfloat16 with float16 gives bfloat16.
-        return max(lhs.dtype, rhs.dtype, key=lambda dtype: (jnp.finfo(dtype).maxexp, jnp.finfo(dtype).nmant))
+    if requested is None:
+        return common_dtype(lhs.dtype, rhs.dtype)
     with contextlib.suppress(TypeError):
         if jnp.dtype(requested) in FLOATS:
             return jax.dtypes.canonicalize_dtype(requested)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.core import ShapedArray
 
 from ..._core import Arrays, DType, Handler, Launch, Obstacle
-from .activations import Activation
+from .activations import ACTIVATIONS, FUSED, GATED, Activation
 from .operands import EPILOGUE
 
 _PRODUCT = Handler("jfa_grouped_product")
@@ -40,10 +40,12 @@ def _resize(x: jax.Array, axis: int, size: int, parts: int = 1) -> jax.Array:
 
 def product(operands: Arrays, *, launch: Launch, **params: Any) -> Arrays:
     activation: Activation = params["activation"]
+    if activation not in FUSED:
+        return _activate_in_xla(operands, launch=launch, **params)
     lhs, rhs = operands["lhs"], operands["rhs"]
     depth_axis, column_axis = (-1, -2) if params["transpose_rhs"] else (-2, -1)
 
-    parts = 2 if activation == "swiglu" else 1
+    parts = 2 if activation in GATED else 1
     columns = rhs.shape[column_axis] // parts
     depth, width = _aligned(lhs.shape[-1]), _aligned(columns)
     padded = dict(operands)
@@ -68,6 +70,16 @@ def product(operands: Arrays, *, launch: Launch, **params: Any) -> Arrays:
         transpose_rhs=params["transpose_rhs"],
     )
     return {name: _resize(results[name], -1, columns, count) for name, count in result_parts.items()}
+
+
+def _activate_in_xla(operands: Arrays, **params: Any) -> Arrays:
+    """The kernel writes float32, so that the result is still rounded once."""
+    plain = {"activation": None, "keep_preactivation": False, "out_dtype": jnp.dtype(jnp.float32)}
+    z = product(operands, **params | plain)["out"]
+    results = {"out": ACTIVATIONS[params["activation"]](z)}
+    if params["keep_preactivation"]:
+        results["preactivation"] = z
+    return {name: x.astype(params["out_dtype"]) for name, x in results.items()}
 
 
 def wgrad(operands: Arrays, *, launch: Launch, num_groups: int, out_dtype: jnp.dtype, **_: Any) -> Arrays:

@@ -14,7 +14,7 @@ from jax import lax
 
 from ..._core import Arrays
 from ..._core.precision import accumulator_dtype
-from .activations import ACTIVATIONS, Activation
+from .activations import ACTIVATIONS, GATED, Activation
 from .groups import Groups
 
 
@@ -101,7 +101,7 @@ def product(
         values = {"out": ACTIVATIONS[activation](z), "preactivation": z}
         return {name: tile.write(result, values[name]) for name, result in results.items()}
 
-    results = {"out": jnp.zeros((rows, columns // 2 if activation == "swiglu" else columns), out_dtype)}
+    results = {"out": jnp.zeros((rows, columns // 2 if activation in GATED else columns), out_dtype)}
     if keep_preactivation:
         results["preactivation"] = jnp.zeros((rows, columns), out_dtype)
     return _fold_tiles(

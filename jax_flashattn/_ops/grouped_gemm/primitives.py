@@ -21,7 +21,7 @@ from ..._core import Arrays, Operator, autodiff, result_like, vary_together
 from ..._core.autodiff import Types
 from ..._core.precision import accumulator_dtype
 from . import cuda, portable, samples
-from .activations import ACTIVATIONS, Activation
+from .activations import ACTIVATIONS, GATED, Activation
 from .groups import Groups
 from .operands import OPERANDS, WGRAD_OPERANDS
 
@@ -39,7 +39,7 @@ def _product_types(
     **_: Any,
 ) -> dict[str, ShapedArray]:
     columns = operands["rhs"].shape[-2 if transpose_rhs else -1]
-    widths = {"out": columns // 2 if activation == "swiglu" else columns}
+    widths = {"out": columns // 2 if activation in GATED else columns}
     if keep_preactivation:
         widths["preactivation"] = columns
     return {name: result_like(operands["lhs"], 1, [width], out_dtype) for name, width in widths.items()}

@@ -14,7 +14,7 @@ from jax.sharding import AbstractMesh
 
 from ..._core import Arrays, Implementation, Obstacle, mesh_axes, vary_together, warn_of_gather
 from ..._core.precision import accumulator_dtype
-from .activations import ACTIVATIONS, Activation
+from .activations import ACTIVATIONS, GATED, Activation
 from .groups import Groups
 from .operands import OPERANDS
 from .primitives import PRODUCT
@@ -33,7 +33,7 @@ def product(
 ) -> jax.Array:
     """The product of checked operands, on one device or on several.
 
-    For SwiGLU, `rhs` and `bias` may end in [2, N] instead of [2 · N]. Then a split keeps each pair together.
+    If gated, `rhs` and `bias` may end in [2, N] instead of [2 · N]. Then a split keeps each pair together.
     """
     shardings = [jax.typeof(x).sharding for x in operands.values()]
     mesh = next((sharding.mesh for sharding in shardings if any(sharding.spec)), None)
@@ -54,7 +54,7 @@ def _on_one_device(operands: Arrays, **params: Any) -> jax.Array:
 def _axis_names(operands: Arrays, transpose_rhs: bool) -> dict[str, str]:
     """A letter for each axis of each operand, "." if it stays whole. Earlier operands decide the splits."""
     names = {row.name: row.axes.replace("l", ".") for row in (OPERANDS["rhs"], *OPERANDS.rows)}
-    if operands["rhs"].ndim == 4:  # SwiGLU's gate and value have an axis of their own.
+    if operands["rhs"].ndim == 4:  # The gate and value have an axis of their own.
         names |= {name: names[name].replace("n", ".n") for name in ("rhs", "bias")}
     if transpose_rhs:
         names["rhs"] = "gnk"
@@ -94,8 +94,8 @@ def _on_mesh(
     def spec(letters: str) -> P:
         return P(*(splits[letter] or None for letter in letters))
 
-    # The activation needs finished sums, and SwiGLU needs each gate on the device that has its value.
-    splits_pairs = activation == "swiglu" and operands["rhs"].ndim == 3 and bool(splits["n"])
+    # The activation needs finished sums, and a gated one needs each gate on the device of its value.
+    splits_pairs = activation in GATED and operands["rhs"].ndim == 3 and bool(splits["n"])
     wide = accumulator_dtype(operands["lhs"].dtype)
 
     def on_shards(shards: Arrays) -> jax.Array:

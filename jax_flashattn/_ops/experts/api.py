@@ -1,0 +1,132 @@
+"""`expert_mlp`: its contract and its checks."""
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from ..._core import Arrays, Implementation, check_implementation
+from ..._core.arguments import as_counts, as_floats, describe, shaped
+from ..._core.precision import accumulator_dtype
+from ..grouped_gemm.activations import ACTIVATIONS, GATED
+from ..grouped_gemm.api import common_dtype
+from . import layer
+from .layer import ExpertActivation
+from .sorting import localize
+
+
+def expert_mlp(
+    x: ArrayLike,
+    experts: ArrayLike,
+    weights: ArrayLike,
+    up: ArrayLike,
+    down: ArrayLike,
+    *,
+    up_bias: ArrayLike | None = None,
+    down_bias: ArrayLike | None = None,
+    activation: ExpertActivation = "swiglu",
+    expert_offset: ArrayLike | None = None,
+    implementation: Implementation = None,
+) -> jax.Array:
+    """Sends each token through the experts that the caller chose for it, and sums their weighted outputs.
+
+    With e = experts[t, i]:
+
+        out[t] = Σ_i weights[t, i] * (activation(x[t] @ up[e] + up_bias[e]) @ down[e] + down_bias[e])
+
+    No token is dropped. Gradients flow to every float operand, in both modes and to any order, and are
+    bit-identical from run to run. The backward pass keeps only `x`, the pre-activation and the routing.
+
+    Args:
+        x: [T, D]. If `x`, `up` and `down` differ in dtype, all are cast to the one with the widest range.
+        experts: int[T, k], read on the device. An id that `up` does not hold, such as -1, adds exactly 0 in
+            both passes.
+        weights: float[T, k].
+        up: [E, D, 2F] for a gated activation, with the gate first, and otherwise [E, D, F].
+        down: [E, F, D].
+        up_bias: [E, 2F] or [E, F], like the columns of `up`.
+        down_bias: [E, D].
+        activation: A name that `grouped_matmul` takes, or a function from one row of the pre-activation, in
+            at least float32, to [F]. A function runs in XLA between the two products, as "geglu" does.
+        expert_offset: If given, `up` and `down` hold the E experts from this id on. It may be traced.
+        implementation: As in `grouped_matmul`, for both products.
+
+    Returns:
+        [T, D].
+    """
+    check_implementation(implementation)
+    given = {"x": x, "weights": weights, "up": up, "down": down}
+    biases = {name: x for name, x in (("up_bias", up_bias), ("down_bias", down_bias)) if x is not None}
+    operands = {name: as_floats(name, x) for name, x in (given | biases).items()}
+    experts = as_counts("experts", experts)
+    _check_whole(operands | {"experts": experts})
+    _check_shapes(operands, experts)
+    dtype = common_dtype(*(operands[name].dtype for name in ("x", "up", "down")))
+    operands |= {name: operands[name].astype(dtype) for name in ("x", "up", "down")}
+    check_widths(activation, operands["up"], operands["down"])
+
+    weights = operands["weights"].astype(accumulator_dtype(dtype))
+    experts, operands["weights"] = localize(experts, weights, _as_offset(expert_offset), len(operands["up"]))
+    return layer.apply(operands, experts, activation, implementation)
+
+
+def check_activation(activation: object) -> None:
+    if not (callable(activation) or (isinstance(activation, str | None) and activation in ACTIVATIONS)):
+        names = ", ".join(map(repr, ACTIVATIONS))
+        raise ValueError(f"activation is {activation!r}; expected a function or one of {names}")
+
+
+def check_widths(activation: ExpertActivation, up: jax.Array, down: jax.Array) -> None:
+    """Checks that `activation` leads from the columns of `up` to the rows of `down`."""
+    check_activation(activation)
+    columns, width = up.shape[2], down.shape[1]
+    if callable(activation):
+        row = jax.ShapeDtypeStruct((columns,), accumulator_dtype(up.dtype))
+        result = jax.eval_shape(lambda row: activation(row), row)
+        if getattr(result, "shape", None) != (width,):
+            raise ValueError(
+                f"activation turns a row of {columns} into {describe(result)}; expected [F] = ({width},), "
+                "as in down"
+            )
+    elif columns != (expected := width * (2 if activation in GATED else 1)):
+        raise ValueError(
+            f"up has {columns} columns; expected {expected}, for activation={activation!r} and "
+            f"F = {width}, as in down"
+        )
+
+
+def _check_whole(arrays: Arrays) -> None:
+    for name, x in arrays.items():
+        if any(spec := jax.typeof(x).sharding.spec):
+            raise ValueError(
+                f"{name} is sharded as {spec}; expected it whole on each device. Call expert_mlp inside "
+                "jax.shard_map, or use MixtureOfExperts, which does."
+            )
+
+
+def _check_shapes(operands: Arrays, experts: jax.Array) -> None:
+    x, up, down = operands["x"], operands["up"], operands["down"]
+    if x.ndim != 2:
+        raise ValueError(f"x has shape {x.shape}; expected [T, D]. Flatten its batch axes, or use jax.vmap.")
+    tokens, width = x.shape
+    if experts.ndim != 2 or experts.shape[0] != tokens:
+        raise ValueError(f"experts has shape {experts.shape}; expected [T, k] with T = {tokens}, as in x")
+    if up.ndim != 3 or up.shape[1] != width:
+        raise ValueError(
+            f"up has shape {up.shape}; expected [E, D, 2F] or [E, D, F] with D = {width}, as in x"
+        )
+    if down.ndim != 3 or down.shape[::2] != up.shape[:2]:
+        raise ValueError(
+            f"down has shape {down.shape}; expected [E, F, D] with (E, D) = {up.shape[:2]}, as in up"
+        )
+    sizes = {"t": tokens, "k": experts.shape[1], "e": len(up), "d": width, "n": up.shape[2]}
+    for name, axes in (("weights", "tk"), ("up_bias", "en"), ("down_bias", "ed")):
+        if name in operands:
+            shaped(name, operands[name], sizes, axes)
+
+
+def _as_offset(offset: ArrayLike | None) -> jax.Array | int:
+    if offset is None:
+        return 0
+    if isinstance(offset, int | np.integer) and offset < 0:
+        raise ValueError(f"expert_offset is {offset}; expected at least 0")
+    return shaped("expert_offset", as_counts("expert_offset", offset), {}, "")
