@@ -71,7 +71,7 @@ each_axis_type = pytest.mark.parametrize(
     "axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"]
 )
 BOTH = P(("data", "experts"))
-POOLED_TOKENS_AND_LOGITS = {"24,16", "24,8"}
+POOLED_TOKENS_AND_CHOICES = {"24,16", "24,2"}
 
 
 @each_axis_type
@@ -84,7 +84,7 @@ def test_data_parallel_by_default_gathers_nothing(axis_type):
 def test_expert_parallel_gathers_only_tokens_along_its_own_axis(axis_type):
     options = {"expert_axis": "experts"} if axis_type == AxisType.Auto else {}
     gathered = check(functools.partial(apply, **options), axis_type, BOTH, param_specs("experts"))
-    assert gathered == POOLED_TOKENS_AND_LOGITS
+    assert gathered == POOLED_TOKENS_AND_CHOICES
 
 
 def test_tokens_replicated_over_the_experts_are_not_gathered():
@@ -95,7 +95,7 @@ def test_tokens_replicated_over_the_experts_are_not_gathered():
 def test_inside_shard_map():
     function = functools.partial(apply, token_sharding=BOTH, expert_axis="experts")
     function = jax.shard_map(function, in_specs=(param_specs("experts"), BOTH), out_specs=(BOTH, P()))
-    assert check(function, AxisType.Auto, BOTH, param_specs("experts")) == POOLED_TOKENS_AND_LOGITS
+    assert check(function, AxisType.Auto, BOTH, param_specs("experts")) == POOLED_TOKENS_AND_CHOICES
 
 
 HIDDEN = width_specs(P(None, None, None, "experts"), P(None, "experts"))
@@ -107,17 +107,22 @@ def test_explicit_split_of_the_hidden_width_gathers_nothing():
 
 
 @pytest.mark.slow
+def test_hidden_axis_splits_the_width_on_an_auto_mesh():
+    assert not check(functools.partial(apply, hidden_axis="experts"), AxisType.Auto, P("data"), HIDDEN)
+
+
+@pytest.mark.slow
 def test_experts_and_hidden_width_split_together_gather_only_tokens():
     specs = width_specs(P("data", None, None, "experts"), P("data", "experts"))
-    assert check(apply, AxisType.Explicit, P("data"), specs) == {"48,16", "48,8"}
+    assert check(apply, AxisType.Explicit, P("data"), specs) == {"48,16", "48,2"}
 
 
 @pytest.mark.parametrize(
     ("axis_type", "specs", "options", "message"),
     [
         (AxisType.Auto, param_specs("experts"), {}, "Pass expert_axis"),
-        (AxisType.Auto, HIDDEN, {}, "Explicit axes"),
-        (AxisType.Auto, HIDDEN, {"expert_axis": "data"}, "Explicit axes"),
+        (AxisType.Auto, HIDDEN, {}, "hidden_axis"),
+        (AxisType.Auto, HIDDEN, {"expert_axis": "data"}, "hidden_axis"),
         (
             AxisType.Explicit,
             width_specs(P(None, "experts"), P(None)),
@@ -149,6 +154,9 @@ def test_mesh_known_only_to_jit_warns():
         ({"token_sharding": P(None, None, "data")}, r"expected a PartitionSpec for the axes \(8, 6\) of x"),
         ({"token_sharding": "data"}, "token_sharding is 'data'; expected a PartitionSpec"),
         ({"token_sharding": P(None, "experts")}, "x has an axis of 6; expected a multiple of 4"),
+        ({"hidden_axis": "model"}, r"hidden_axis names \{'model'\}"),
+        ({"hidden_axis": "data", "expert_axis": "data"}, "splits neither tokens nor experts"),
+        ({"hidden_axis": ("data", "experts")}, "hidden_features is 12; expected a multiple of 8"),
     ],
 )
 def test_bad_layout_is_named(options, message):

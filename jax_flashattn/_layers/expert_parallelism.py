@@ -11,12 +11,12 @@ import jax.numpy as jnp
 from jax import P, lax
 from jax.sharding import AbstractMesh
 
-from .._core import Obstacle, mesh_axes, warn_of_gather, watch_weights
+from .._core import Arrays, Obstacle, mesh_axes, warn_of_gather, watch_weights
 
 _NAME = "MixtureOfExperts"
 _UNNAMED_SPLIT = Obstacle(
     "Auto mesh axes split the experts' weights in a way that the call does not name",
-    "Pass expert_axis if they split the experts; to split their width, give the mesh Explicit axes",
+    "Pass expert_axis if they split the experts, and hidden_axis if they split their width",
 )
 
 
@@ -36,39 +36,52 @@ class ExpertLayout:
 
     @classmethod
     def find(
-        cls, x: jax.Array, kernel: jax.Array, tokens: P | None, expert_axis: str | None
+        cls,
+        x: jax.Array,
+        kernel: jax.Array,
+        tokens: P | None,
+        expert_axis: str | None,
+        hidden_axis: str | None,
     ) -> "ExpertLayout":
-        """Fills in what was not given from the types of `x` [..., D] and `kernel` [experts, D, 2, hidden]."""
+        """Fills in what was not given from the types of `x` [..., D] and `kernel` [experts, ..., hidden]."""
         x_sharding, kernel_sharding = jax.typeof(x).sharding, jax.typeof(kernel).sharding
         meshes = (jax.sharding.get_abstract_mesh(), x_sharding.mesh, kernel_sharding.mesh)
         mesh = next((mesh for mesh in meshes if not mesh.empty), meshes[0])
         expert_axis = expert_axis or kernel_sharding.spec[0]
         if tokens is None:
-            tokens = cls._default_tokens(x, mesh, expert_axis)
+            tokens = cls._default_tokens(x, mesh, expert_axis, hidden_axis)
         elif not isinstance(tokens, P) or any(tokens[x.ndim - 1 :]) or len(tokens) > x.ndim:
             raise ValueError(
                 f"token_sharding is {tokens!r}; expected a PartitionSpec for the axes {x.shape[:-1]} of x"
             )
-        for name, axes in (("token_sharding", mesh_axes(*tokens)), ("expert_axis", mesh_axes(expert_axis))):
-            if unknown := set(axes) - set(mesh.axis_names):
+        named = {"token_sharding": tuple(tokens), "expert_axis": [expert_axis], "hidden_axis": [hidden_axis]}
+        for name, entries in named.items():
+            if unknown := set(mesh_axes(*entries)) - set(mesh.axis_names):
                 raise ValueError(
                     f"{name} names {unknown}; expected axes of the current mesh, {mesh.axis_names}"
                 )
         taken = mesh_axes(*tokens, expert_axis)
-        hidden_axes = tuple(axis for axis in mesh_axes(kernel_sharding.spec[-1]) if axis not in taken)
-        layout = cls(mesh, tokens, expert_axis, hidden_axes)
+        if set(mesh_axes(hidden_axis)) & set(taken):
+            raise ValueError(
+                f"hidden_axis is {hidden_axis!r}; expected an axis that splits neither tokens nor experts"
+            )
+        hidden_axes = tuple(a for a in mesh_axes(hidden_axis or kernel_sharding.spec[-1]) if a not in taken)
+        layout = cls(mesh, P(*tokens[: x.ndim - 1]), expert_axis, hidden_axes)
         layout._check_divides(x, kernel)
         return layout
 
     @staticmethod
-    def _default_tokens(x: jax.Array, mesh: AbstractMesh, expert_axis: str | None) -> P:
+    def _default_tokens(
+        x: jax.Array, mesh: AbstractMesh, expert_axis: str | None, hidden_axis: str | None
+    ) -> P:
         if mesh.manual_axes:
             return P(expert_axis)
         if mesh.explicit_axes:
             return P(*jax.typeof(x).sharding.spec[:-1])
         # Auto axes do not show how x is split. Any split is right, and this one is free in data parallelism.
-        splits = mesh.size > 1 and x.ndim > 1 and x.shape[0] % mesh.size == 0
-        return P(mesh.axis_names) if splits else P()
+        axes = tuple(axis for axis in mesh.axis_names if axis not in mesh_axes(hidden_axis))
+        shards = math.prod(mesh.shape[axis] for axis in axes)
+        return P(axes) if shards > 1 and x.ndim > 1 and x.shape[0] % shards == 0 else P()
 
     @property
     def token_axes(self) -> tuple[str, ...]:
@@ -90,34 +103,60 @@ class ExpertLayout:
                     f"{name} has an axis of {size}; expected a multiple of {shards}, to split over {axes!r}"
                 )
 
-    def on_each_device(
-        self, function: Callable[..., Any], x: jax.Array, router: Any, up: Any, down: Any
-    ) -> Any:
-        """`function(self, x, router, up, down)`, which gives (y, loss), on each device's shards."""
+    def check_width(self, name: str, width: int, kernel: jax.Array) -> None:
+        """Checks that the devices along `hidden_axes` get equal shares of `width`, the kernel's last axis."""
+        shards = math.prod(self.mesh.shape[axis] for axis in self.hidden_axes)
+        if width % shards:
+            raise ValueError(
+                f"{name} is {width}; expected a multiple of {shards}, to split over {self.hidden_axes}"
+            )
+        split = math.prod(self.mesh.shape[axis] for axis in self.hidden_axes if axis in self.mesh.manual_axes)
+        if split > 1 and kernel.shape[-1] * split != width:
+            raise ValueError(
+                f"a kernel has {kernel.shape[-1]} of {name} = {width} on each device; expected "
+                f"{width // split}, since hidden_axis splits them"
+            )
+
+    def on_each_device(self, function: Callable[..., Any], tokens: Arrays, parameters: Any) -> Any:
+        """`function(self, tokens, parameters)` on each device's shards. It gives (y, loss, load).
+
+        `tokens` holds "x" and other arrays with its leading axes. `parameters` is the layer's `Parameters`.
+        """
         function = functools.partial(function, self)
         if not self._unsplit_axes and not self.mesh.explicit_axes:
-            return function(x, router, up, down)
+            return function(tokens, parameters)
 
         experts, hidden = self.expert_axis, self.hidden_axes
-        arguments = {"x": x, "router": router, "up": up, "down": down}
-        specs = {
-            "x": self._spec(*self.tokens),
-            "router": jax.tree.map(lambda _: P(), router),
-            "up": jax.tree.map(lambda w: self._spec(experts, *[None] * (w.ndim - 2), hidden), up),
-            "down": jax.tree.map(lambda w: self._spec(experts, hidden if w.ndim == 3 else None), down),
+        entries = {
+            "up": lambda w: (experts, *[None] * (w.ndim - 2), hidden),
+            "down": lambda w: (experts, hidden if w.ndim == 3 else None),
+            "shared_up": lambda w: (*[None] * (w.ndim - 1), hidden),
+            "shared_down": lambda _: (hidden,),
         }
+
+        def specs_of(name: str, tree: Any) -> Any:
+            return jax.tree.map(lambda w: self._spec(*entries[name](w)) if name in entries else P(), tree)
+
+        token_spec = self._spec(*self.tokens)
+        specs = parameters._make(map(specs_of, parameters._fields, parameters))
         with jax.sharding.use_abstract_mesh(self.mesh):
-            for layer in (up, down):
-                kept = mesh_axes(experts)
-                arguments["x"] = watch_weights(arguments["x"], layer.kernel[...], kept, _NAME, _UNNAMED_SPLIT)
+            if not set(hidden) & set(self.mesh.auto_axes):  # The watch allows only a split of the first axis.
+                for layer in (parameters.up, parameters.down):
+                    x = watch_weights(
+                        tokens["x"], layer.kernel[...], mesh_axes(experts), _NAME, _UNNAMED_SPLIT
+                    )
+                    tokens = {**tokens, "x": x}
             if self.mesh.explicit_axes:
-                for name, tree in arguments.items():
-                    arguments[name] = jax.tree.map(functools.partial(self._reshard, name), tree, specs[name])
+                tokens = {name: self._reshard(name, x, token_spec) for name, x in tokens.items()}
+                parameters = parameters._make(
+                    jax.tree.map(functools.partial(self._reshard, name), tree, spec)
+                    for name, tree, spec in zip(parameters._fields, parameters, specs, strict=True)
+                )
             if self._unsplit_axes:
                 function = jax.shard_map(
-                    function, in_specs=tuple(specs.values()), out_specs=(specs["x"], P())
+                    function, in_specs=(token_spec, specs), out_specs=(token_spec, P(), P())
                 )
-            return function(*arguments.values())
+            return function(tokens, parameters)
 
     def _spec(self, *entries: Any) -> P:
         return P(*(tuple(a for a in mesh_axes(axes) if a in self._unsplit_axes) or None for axes in entries))
@@ -131,8 +170,8 @@ class ExpertLayout:
 
     # These run on each device.
 
-    def first_expert(self, experts_here: int) -> jax.Array | None:
-        return None if self.expert_axis is None else lax.axis_index(self.expert_axis) * experts_here
+    def first_expert(self, experts_here: int) -> jax.Array | int:
+        return 0 if self.expert_axis is None else lax.axis_index(self.expert_axis) * experts_here
 
     def gather_tokens(self, rows: jax.Array) -> jax.Array:
         return lax.all_gather(rows, self.expert_axis, tiled=True) if self._gathers_tokens else rows
@@ -140,7 +179,7 @@ class ExpertLayout:
     def share_along_hidden(self, tokens: jax.Array, down: Any) -> tuple[jax.Array, Any]:
         """Prepares for a split of the hidden width, in which only one device may add the bias of `down`.
 
-        Casting the tokens to varying here sums their gradient over devices before routing repeats them.
+        Casting the tokens to varying here sums their gradient over devices once, before they are pooled.
         """
         if not self.hidden_axes:
             return tokens, down
@@ -149,7 +188,7 @@ class ExpertLayout:
         return lax.pcast(tokens, self.hidden_axes, to="varying"), down
 
     def sum_to_owners(self, rows: jax.Array) -> jax.Array:
-        rows = lax.psum(rows, self.hidden_axes)
+        """Sums over `expert_axis`, and leaves each device its own tokens."""
         if self._gathers_tokens:
             return lax.psum_scatter(rows, self.expert_axis, tiled=True)
         return rows if self.expert_axis is None else lax.psum(rows, self.expert_axis)

@@ -1,4 +1,4 @@
-"""An expert layer for Flax Linen."""
+"""A grouped dense layer for Flax Linen."""
 
 import functools
 

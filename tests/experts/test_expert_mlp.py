@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from experts_reference import STEP, assert_gradients, assert_near, clamped_swiglu, widen
+from experts_reference import QUICK_COMPILE, STEP, assert_gradients, assert_near, clamped_swiglu, widen
 from jax import P
 from meshes import cpu_mesh
 
@@ -35,7 +35,7 @@ def draw(dtype="float32", seed=0, **sizes):
 
 
 def both_passes(**options):
-    @jax.jit
+    @functools.partial(jax.jit, compiler_options=QUICK_COMPILE)
     @jax.default_matmul_precision("highest")
     def run(arrays, experts, cotangent):
         out, vjp = jax.vjp(lambda arrays: jfa.expert_mlp(experts=experts, **arrays, **options), arrays)

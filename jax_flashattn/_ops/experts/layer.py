@@ -21,7 +21,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from ..._core import Arrays, Implementation, vary_together
-from ..._core.precision import as_precision
+from ..._core.precision import accumulator_dtype, as_precision
 from ..._core.tuning import Tuning
 from ..._core.tuning import current as current_tuning
 from ..grouped_gemm.activations import ACTIVATIONS, FUSED, Activation
@@ -88,6 +88,13 @@ def _run(settings: _Settings, capacity: int | None, operands: Arrays, experts: j
 _run_jitted = jax.jit(_run, static_argnums=(0, 1))
 
 
+def activate(activation: ExpertActivation, z: jax.Array) -> jax.Array:
+    """The activation of each row of `z`, in at least float32."""
+    wide = accumulator_dtype(z.dtype)
+    function = jax.vmap(activation) if callable(activation) else ACTIVATIONS[activation]
+    return function(z.astype(wide)).astype(wide)
+
+
 def _checkpointed(half: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     """Makes the backward pass of `half` start from those of its operands that it reads."""
     return lambda settings, *arrays: jax.checkpoint(functools.partial(half, settings))(*arrays)
@@ -101,9 +108,8 @@ def _first_half(settings: _Settings, sorting: Sorting, operands: Arrays) -> jax.
 
 @_checkpointed
 def _second_half(settings: _Settings, sorting: Sorting, operands: Arrays) -> jax.Array:
-    z, weights, activation = operands["z"], operands["weights"], settings.activation
-    activate = jax.vmap(activation) if callable(activation) else ACTIVATIONS[activation]
-    hidden = activate(z.astype(weights.dtype)).astype(weights.dtype) * sorting.sort_weights(weights)
+    z, weights = operands["z"], operands["weights"]
+    hidden = activate(settings.activation, z) * sorting.sort_weights(weights)
     out = sorting.add_up(settings.product(sorting, hidden.astype(z.dtype), operands["down"])["out"])
     if "down_bias" in operands:
         out += _weighted_biases(settings, sorting.experts, weights, operands["down_bias"].astype(z.dtype))
