@@ -118,10 +118,14 @@ class MixtureOfExperts(nnx.Module):
 
         common: dict[str, Any] = {"param_dtype": param_dtype, "rngs": rngs}
         if router is None:
-            options = common | {"use_bias": use_router_bias, "kernel_init": router_kernel_init}
+            options: dict[str, Any] = common | {
+                "use_bias": use_router_bias,
+                "kernel_init": router_kernel_init,
+            }
             router = nnx.Linear(features, num_experts, dtype=jnp.float32, **options)
         self.router: Any = router
-        grouped = common | {"use_bias": use_bias, "dtype": dtype, "implementation": implementation}
+        common["dtype"] = dtype
+        grouped: dict[str, Any] = common | {"use_bias": use_bias, "implementation": implementation}
         self.up = GroupedDense(
             num_experts,
             features,
@@ -140,7 +144,7 @@ class MixtureOfExperts(nnx.Module):
             **grouped,
         )
         if shared_features is not None:
-            common |= {"use_bias": False, "dtype": dtype}
+            common["use_bias"] = False
             outputs = output_axes(shared_features, layout_of(activation))
             self.shared_up = nnx.LinearGeneral(features, outputs, kernel_init=shared_kernel_init, **common)
             self.shared_down = nnx.Linear(
@@ -203,14 +207,16 @@ class MixtureOfExperts(nnx.Module):
         router: Any = None if self.has_own_router else self.router
         if type(router) is nnx.Linear and router.dtype == jnp.float32:
             router = _dense(router)
-        experts: tuple[Any, Any] = self.up, self.down
-        if type(self.up) is type(self.down) is GroupedDense and _are_one_mlp(self.up, self.down):
-            experts = _dense(self.up), _dense(self.down)
+        up: Any = self.up
+        down: Any = self.down
+        if type(up) is type(down) is GroupedDense and _are_one_mlp(up, down):
+            up, down = _dense(up), _dense(down)
         elif callable(self.activation):
             raise ValueError("activation is a function; expected a name, since up or down has been changed")
-        shared = (_dense(self.shared_up), _dense(self.shared_down)) if self.shared_features else (None, None)
+        shared_up = _dense(self.shared_up) if self.shared_features else None
+        shared_down = _dense(self.shared_down) if self.shared_features else None
         bias = self.balancing_bias[...] if self.use_balancing_bias else None
-        return Parameters(router, *experts, *shared, bias)
+        return Parameters(router, up, down, shared_up, shared_down, bias)
 
 
 def _dense(layer: Any) -> Dense:

@@ -74,8 +74,9 @@ def product(operands: Arrays, *, launch: Launch, **params: Any) -> Arrays:
 
 def _activate_in_xla(operands: Arrays, **params: Any) -> Arrays:
     """The kernel writes float32, so that the result is still rounded once."""
-    plain = {"activation": None, "keep_preactivation": False, "out_dtype": jnp.dtype(jnp.float32)}
-    z = product(operands, **params | plain)["out"]
+    plain: dict[str, Any] = params | {"activation": None, "keep_preactivation": False}
+    plain["out_dtype"] = jnp.dtype(jnp.float32)
+    z = product(operands, **plain)["out"]
     results = {"out": ACTIVATIONS[params["activation"]](z)}
     if params["keep_preactivation"]:
         results["preactivation"] = z
