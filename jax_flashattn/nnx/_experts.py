@@ -53,6 +53,7 @@ class MixtureOfExperts(nnx.Module):
             to which the options above apply, or the experts' ids and their weights, both [..., top_k], which
             are used as they are, with a balance loss of 0.
         activation: As in `expert_mlp`. A function is given a gate and a value of equal width, side by side.
+            If the hidden width is split, it sees one device's share, so it must not mix the columns.
         shared_features: If given, the width of one more expert, which every token visits with weight 1. It
             is `shared_up` and `shared_down`, and has no biases.
         use_bias: Whether the routed experts have biases.
@@ -183,7 +184,9 @@ class MixtureOfExperts(nnx.Module):
         if x.shape[-1:] != (self.features,):
             raise ValueError(f"x has shape {x.shape}; expected [..., {self.features}]")
         rate = checked_rate(balancing_rate, self.use_balancing_bias)
-        activation = self.activation if callable(self.activation) else self.up.activation
+        activation = self.activation
+        if not callable(activation):
+            activation = getattr(self.up, "activation", activation)
         mixture = self._mixture(activation, self.up.dtype, getattr(self.up, "implementation", None))
         out, balance_loss, load = mixture(
             self._parameters(),

@@ -2,6 +2,7 @@
 
 import experts_reference as reference
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from experts_reference import DEEPSEEK_V3, QUICK_COMPILE, TOP_K, assert_gradients, assert_near, widen
@@ -10,6 +11,7 @@ from jax import P
 from jax.sharding import AxisType
 from meshes import cpu_mesh, no_warning
 
+from jax_flashattn import linen
 from jax_flashattn.nnx import MixtureOfExperts
 
 D, F, E = 8, 4, 16
@@ -69,6 +71,30 @@ def test_experts_and_width_split_with_tokens_that_fill_no_whole_chunks():
     mesh = cpu_mesh(AxisType.Auto, experts=4, model=2)
     axes = {"token_sharding": P(), "expert_axis": "experts", "hidden_axis": "model"}
     check(mesh, 203, P(), DEEPSEEK_V3, reference.deepseek_v3, **axes)
+
+
+@pytest.mark.slow
+def test_an_activation_may_close_over_a_trained_array_while_one_device_overflows():
+    rng = np.random.default_rng(0)
+    x, up, down = (rng.standard_normal(shape, np.float32) for shape in [(400, D), (2, D, 2, F), (2, F, D)])
+    experts, weights = np.zeros((400, 1), np.int32), np.ones((400, 1), np.float32)
+
+    def objective(slope):
+        options = {
+            "activation": lambda z: jnp.tanh(slope * z[:F]) * z[F:],
+            "router": lambda _: (experts, weights),
+        }
+        params = {"up": {"kernel": up}, "down": {"kernel": down}}
+        return (
+            linen.MixtureOfExperts(F, 2, 1, **options)
+            .apply({"params": params}, x, expert_axis="experts")[0]
+            .sum()
+        )
+
+    with jax.set_mesh(cpu_mesh(AxisType.Auto, experts=2)):
+        gradient = jax.jit(jax.grad(objective), compiler_options=QUICK_COMPILE)(np.float32(0.5))
+    gate, value = np.einsum("td,dif->itf", np.float64(x), up[0])
+    assert_near(gradient, ((gate * value / np.cosh(0.5 * gate) ** 2) @ down[0]).sum(), 1e-4)
 
 
 def test_a_width_that_the_callers_shard_map_left_whole_is_refused():

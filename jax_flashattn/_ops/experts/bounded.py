@@ -2,7 +2,8 @@
 
 Any of the T · k choices may fall on this device, but even routing sends it only its share. So the rows get
 a buffer somewhat larger than that share. When they overflow it, the device instead takes the tokens in
-chunks, each too small to overflow. Neither branch has a collective, so every device chooses for itself.
+chunks, each too small to overflow. With a named activation neither branch has a collective, so every
+device chooses for itself.
 """
 
 import functools
@@ -54,5 +55,8 @@ def apply(
 
     # Cast out here, a shared operand's gradient is summed over the devices outside the branches.
     operands, experts = vary_together((dict(operands), experts))
-    fits = (experts < here).sum() <= capacity
-    return lax.cond(fits, functools.partial(run, capacity=capacity), in_chunks, operands, experts)
+    rows = (experts < here).sum()
+    if callable(activation):
+        # It may close over a shared array, whose gradient is summed over the devices inside the branch.
+        rows = lax.pmax(rows, tuple(sorted(jax.typeof(rows).manual_axis_type.varying, key=str)))
+    return lax.cond(rows <= capacity, functools.partial(run, capacity=capacity), in_chunks, operands, experts)
