@@ -42,3 +42,5 @@ def test_expert_parallelism_needs_a_small_multiple_of_the_memory_of_data_paralle
     assert expert_parallel <= 4 * data_parallel
     assert collectives(programs[0]) == {"all-reduce"}
     assert collectives(programs[1]) == {"all-gather", "reduce-scatter", "all-reduce"}
+    # Six products in each branch, and the chunks repeat their first.
+    assert programs[1].as_text().count('custom_call_target="jfa_grouped') == 13

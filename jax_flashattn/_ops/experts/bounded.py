@@ -37,6 +37,8 @@ def apply(
     if capacity >= experts.size:
         return run(operands, experts)
 
+    # Checkpointed as a whole, or the chunks would be kept as a second copy of x, in both branches.
+    @functools.partial(jax.checkpoint, prevent_cse=False)
     def in_chunks(operands: Arrays, experts: jax.Array) -> jax.Array:
         tokens, chunks = len(experts), -(-num_experts // here)
 
@@ -44,7 +46,7 @@ def apply(
             x = jnp.pad(x, [(0, -tokens % chunks), (0, 0)], constant_values=padding)
             return x.reshape(chunks, -1, x.shape[1])
 
-        # Checkpointed, since the pre-activations of all chunks together would be T · k rows.
+        # Checkpointed too, since the pre-activations of all chunks together would be T · k rows.
         @functools.partial(jax.checkpoint, prevent_cse=False)
         def one_chunk(chunk: tuple[jax.Array, ...]) -> jax.Array:
             x, weights, experts = chunk
