@@ -87,7 +87,7 @@ class RoutingRule:
             scores += lax.stop_gradient(balancing_bias).astype(scores.dtype)[None]
         if drops_groups:
             size = self.num_experts // self.expert_groups
-            groups = scores.reshape(len(scores), self.expert_groups, size)
+            groups = scores.reshape(scores.shape[0], self.expert_groups, size)
             best = lax.top_k(lax.top_k(groups, min(2, size))[0].sum(-1), self.top_groups)[1]
             is_kept = _one_hot(best, self.expert_groups).any(1)
             scores = jnp.where(is_kept[..., None], groups, -jnp.inf).reshape(scores.shape)
@@ -149,7 +149,7 @@ def _bfloat16_product(x: jax.Array, kernel: jax.Array) -> jax.Array:
         pieces.append(lax.reduce_precision(rest, exponent_bits=8, mantissa_bits=7))
         rest -= pieces[-1]
     terms = jnp.dot(x, jnp.hstack(pieces).astype(jnp.bfloat16), preferred_element_type=jnp.float32)
-    return terms.reshape(len(x), 3, kernel.shape[1]).sum(1)
+    return terms.reshape(x.shape[0], 3, kernel.shape[1]).sum(1)
 
 
 @_bfloat16_product.defjvp

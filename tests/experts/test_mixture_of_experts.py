@@ -210,6 +210,14 @@ def test_the_router_makes_no_float32_copy_of_x(param_dtype):
     assert f"30x{D}xf32" not in text
 
 
+def test_export_takes_a_symbolic_batch():
+    options = DEEPSEEK_V3 | {"dtype": jnp.bfloat16, "implementation": "xla"}
+    gradient = jax.grad(lambda x, params: apply_nnx(options, params, x)[0].sum())
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"batch, 15, {D}"), jnp.bfloat16)
+    exported = jax.export.export(jax.jit(gradient))(x, draw_params(abstract_layer(**options)))
+    assert exported.out_avals[0].shape == x.shape
+
+
 def test_little_more_than_x_and_the_preactivation_is_kept():
     t, d, f, k = 24576, 1536, 256, 8
     layer = nnx.eval_shape(lambda: MixtureOfExperts(d, f, 128, k, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))
