@@ -1,7 +1,7 @@
 """The training and evaluation that every `examples/{train,eval}_*_wikitext103.py` script shares.
 
-Text flows `corpus` -> `tokenizer` -> `token_cache` -> `batches`. `train` drives `step`, after `tuning` if
-asked, and keeps its results in a `run_folder`; `evaluate` scores a saved model. `options` lists what both
-take, and `flags` makes their command lines from it. What is read back from disk is checked by `records` and
-`checksums`.
+Text flows `corpus` or `documents` -> `tokenizer` -> `token_cache` -> `batches`. `train` drives `step`, after
+`tuning` if asked, and keeps its results in a `run_folder`; `evaluate` scores a `saved_model`. `options` lists
+what both take, and `flags` makes their command lines from it. What is read back from disk is checked by
+`records` and `checksums`.
 """

@@ -42,12 +42,8 @@ class TrainingBatches:
         index = np.tile(np.arange(self._seq_len + 1), (*self._rows, 1))
         index += np.reshape([self._start(step * rows + row) for row in range(rows)], (*self._rows, 1))
         ids = np.asarray(self._tokens.ids[index], np.int32)
-        inputs, targets = ids[..., :-1], ids[..., 1:]
-        if not self._pack_articles:
-            return Batch(inputs, targets, np.ones(targets.shape, bool))
-        article = np.searchsorted(self._tokens.article_starts, index, side="right").astype(np.int32)
-        # Nothing in one article foretells the first token of the next.
-        return Batch(inputs, targets, article[..., :-1] == article[..., 1:], article[..., :-1])
+        batch = Batch(ids[..., :-1], ids[..., 1:], np.ones(ids[..., 1:].shape, bool))
+        return _packed(batch, index, self._tokens.article_starts) if self._pack_articles else batch
 
     def _start(self, window: int) -> int:
         epoch, position = divmod(window, self._windows_per_epoch)
@@ -80,13 +76,28 @@ def evaluation_windows(count: int, seq_len: int, stride: int) -> list[Window]:
     return windows
 
 
-def evaluation_batches(ids: np.ndarray, windows: list[Window], shape: tuple[int, int]) -> Iterator[Batch]:
-    """All of one shape, so that they compile once. Padding comes last in a row and is never scored."""
+def evaluation_batches(
+    ids: np.ndarray, windows: list[Window], shape: tuple[int, int], article_starts: np.ndarray | None = None
+) -> Iterator[Batch]:
+    """All of one shape, so that they compile once. Padding comes last in a row and is never scored.
+
+    With `article_starts`, the articles are packed as in training.
+    """
     for first in range(0, len(windows), shape[0]):
         batch = Batch(np.zeros(shape, np.int32), np.zeros(shape, np.int32), np.zeros(shape, bool))
+        index = np.tile(np.arange(shape[1] + 1), (shape[0], 1))
         for row, (begin, first_target, end) in enumerate(windows[first : first + shape[0]]):
             length = end - begin - 1
             batch.inputs[row, :length] = ids[begin : end - 1]
             batch.targets[row, :length] = ids[begin + 1 : end]
             batch.scored[row, first_target - begin - 1 : length] = True
-        yield batch
+            index[row] += begin
+        yield batch if article_starts is None else _packed(batch, index, article_starts)
+
+
+def _packed(batch: Batch, index: np.ndarray, article_starts: np.ndarray) -> Batch:
+    """Gives each article a segment. `index` [..., T + 1] is where a row's tokens lie in the stream."""
+    article = np.searchsorted(article_starts, index, side="right").astype(np.int32)
+    # Nothing in one article foretells the first token of the next.
+    scored = batch.scored & (article[..., :-1] == article[..., 1:])
+    return batch._replace(scored=scored, segment_ids=article[..., :-1])

@@ -73,7 +73,7 @@ class Files:
 
     def rows(self, advance: Advance) -> Iterator[str]:
         for path in self.paths:
-            read = _parquet_lines if path.suffix == ".parquet" else _text_lines
+            read = _parquet_lines if path.suffix == ".parquet" else text_lines
             yield from map(_row, read(path, advance))
 
 
@@ -111,7 +111,8 @@ def _row(line: str) -> str:
     return line + "\n" if line.strip() else ""
 
 
-def _text_lines(path: Path, advance: Advance) -> Iterator[str]:
+def text_lines(path: Path, advance: Advance) -> Iterator[str]:
+    """Every kind of line end comes as a newline."""
     with path.open("rb") as file:
         utf16 = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
         lines = io.TextIOWrapper(file, "utf-16" if utf16 else "utf-8", errors="surrogateescape")
@@ -131,14 +132,18 @@ def _text_lines(path: Path, advance: Advance) -> Iterator[str]:
 
 
 def _parquet_lines(path: Path, advance: Advance) -> Iterator[str]:
+    return ((text or "").replace("\r\n", "\n") for text in parquet_column(path, advance))
+
+
+def parquet_column(path: Path, advance: Advance) -> Iterator[str | None]:
+    """The values of the column `text`."""
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
             columns = file.schema_arrow.names
             if "text" not in columns:
                 raise UserError(f"{path} has the columns {columns}; expected one named 'text'.")
             for batch in file.iter_batches(4096, columns=["text"]):
-                for text in batch["text"].cast(pyarrow.large_string()).to_pylist():
-                    yield (text or "").replace("\r\n", "\n")
+                yield from batch["text"].cast(pyarrow.large_string()).to_pylist()
                 advance(path.stat().st_size * len(batch) // file.metadata.num_rows)
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise UserError(f"{path} is not a whole parquet file of text: {error}") from error

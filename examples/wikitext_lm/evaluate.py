@@ -1,15 +1,16 @@
-"""Scores a saved model on a split. The last line printed is JSON."""
+"""Scores a saved model on a split or a file. The last line printed is JSON."""
 
 import json
 import math
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
 import jax
 
-from jax_flashattn.models import LanguageModel, ModelConfig, generate, load_model
+from jax_flashattn.models import LanguageModel, ModelConfig, generate
 
-from . import device, flags
+from . import device, flags, saved_model
 from .errors import UserError, as_user_error, exit_on_user_error
 from .options import EvaluationOptions, GenerationOptions, default_output_dir, evaluation_parser
 from .scoring import Scorer, perplexity
@@ -34,14 +35,9 @@ def evaluate(config_class: type[ModelConfig], options: EvaluationOptions) -> dic
         print(f"There is no demo model in {source} yet, so one is trained first.")
         train.main(config_class, ["--demo"])
 
-    with as_user_error(ValueError):
-        model = load_model(source, **device.model_options(options), **options.config_fields)
+    model = saved_model.load(source, config_class, options)
     config = model.config
-    if type(config) is not config_class:
-        raise UserError(
-            f"{source} is a {config.model_type} model; use eval_{config.model_type}_wikitext103.py."
-        )
-    tokenizer = Tokenizer.load(options.tokenizer or source)
+    tokenizer = Tokenizer.load(options.tokenizer or source, options.eos_token)
     tokenizer.check_fits(config.vocab_size)
 
     seq_len = options.seq_len or config.max_position_embeddings
@@ -50,15 +46,15 @@ def evaluate(config_class: type[ModelConfig], options: EvaluationOptions) -> dic
         raise UserError(
             f"--stride is {stride}; expected at most --seq_len, {seq_len}, or text would be skipped."
         )
-    split = "validation" if options.split == "valid" else options.split
+    split = "validation" if options.split == "valid" or options.validation_file else options.split
     tokens = load_split(split, options, tokenizer)
-    scorer = Scorer(model, min(options.batch_size, options.max_windows or options.batch_size), seq_len)
+    batch_size = min(options.batch_size, options.max_windows or options.batch_size)
+    scorer = Scorer(model, batch_size, seq_len, packed=tokens.of_documents)
     path = device.describe_path(scorer.lowered)
-    print(f"data: {tokens.name}, {len(tokens.ids):,} tokens")
+    print(f"data: {tokens}")
     print(f"path: {path}, {device.choose_dtype(options)} on {jax.devices()[0].device_kind}", flush=True)
 
-    if options.generate:
-        print(_continue_prompt(model, tokenizer, options), flush=True)
+    generation = _continue_prompt(model, tokenizer, options) if options.generate else {}
     score = scorer(model.weights(), tokens, stride=stride, max_windows=options.max_windows)
     if not math.isfinite(score.loss):
         raise UserError(f"the loss of {source} is {score.loss}; try --fp32 or --implementation xla.")
@@ -76,16 +72,27 @@ def evaluate(config_class: type[ModelConfig], options: EvaluationOptions) -> dic
         "overrides": options.config_fields,
         "dtype": device.choose_dtype(options),
         "path": path,
+        **generation,
     }
 
 
-def _continue_prompt(model: LanguageModel, tokenizer: Tokenizer, options: GenerationOptions) -> str:
+def _continue_prompt(
+    model: LanguageModel, tokenizer: Tokenizer, options: GenerationOptions
+) -> dict[str, float]:
+    """Prints the text, and returns the speed."""
     [prompt] = tokenizer.encode([options.prompt])
     key = jax.random.key(options.seed)
-    with as_user_error(ValueError):
-        new = generate(model, prompt[None], options.max_new_tokens, temperature=options.temperature, key=key)
+    for _ in ("the call that compiles", "the call that is timed"):
+        started = time.perf_counter()
+        with as_user_error(ValueError):
+            new = generate(
+                model, prompt[None], options.max_new_tokens, temperature=options.temperature, key=key
+            )
+        speed = new.block_until_ready().size / (time.perf_counter() - started)
     if new.min() < 0:
         raise UserError(
             "the logits that continue --prompt are not finite; try --fp32 or --implementation xla."
         )
-    return tokenizer.decode([*prompt.tolist(), *new[0].tolist()])
+    print(tokenizer.decode([*prompt.tolist(), *new[0].tolist()]))
+    print(f"generated: {new.size} tokens, {speed:,.1f} tokens/s", flush=True)
+    return {"generated_tokens_per_second": round(speed, 1)}

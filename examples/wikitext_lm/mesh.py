@@ -129,13 +129,15 @@ class Placement:
         with jax.set_mesh(self.mesh) if self.mesh else contextlib.nullcontext():
             return device.lower(jitted, *map(self.shapes, arguments))
 
-    def create(self, function: Callable[[], Any]) -> Any:
-        """`function()`, of which each device makes its own share only."""
+    def create(self, function: Callable[..., Any], *weights: dict[str, jax.Array]) -> Any:
+        """`function(*weights)`, of which each device makes its own share only. It uses `weights` up."""
         if self.mesh is None:
-            return function()
-        return jax.jit(function, out_shardings=self.shardings(jax.eval_shape(function)))()
+            return function(*weights)
+        shardings = self.shardings(jax.eval_shape(function, *weights))
+        jitted = jax.jit(function, out_shardings=shardings, donate_argnums=range(len(weights)))
+        return jitted(*map(self.put, weights))
 
-    def put(self, batch: Batch) -> Batch:
+    def put(self, batch: Any) -> Any:
         """Every process holds the whole batch, and sends its own devices their shares."""
         if self.mesh is None:
             return batch

@@ -18,6 +18,8 @@ from .flags import derived_flag, flag, one_of
 from .tokenizer import GPT2
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jax_flashattn")
+FINE_TUNING_RATE = 5e-5
+FINE_TUNING_LENGTH = 1024  # A published model's whole context can be a hundred times as long.
 
 _COUNT = flags.at_least(int, 0)
 _POSITIVE = flags.at_least(int, 1)
@@ -34,8 +36,27 @@ class DataOptions:
     data_dir: Path | None = flag(
         None, "wiki.*.raw, wiki.*.tokens or parquet files, instead of the hub's", type=flags.path
     )
+    validation_file: Path | None = flag(
+        None, "plain text, JSON Lines or parquet to score, instead of a split of WikiText", type=flags.path
+    )
+    eos_token: str | None = flag(None, "ends each document of a file (default: the tokenizer's)")
     demo: bool = flag(False, "a small model on prose that comes with Python; no network", action="store_true")
     tokenized_cache: Path = flag(CACHE / "tokens", "folder that keeps tokenised text", type=flags.path)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FineTuningOptions:
+    title: ClassVar[str] = "fine-tuning"
+
+    model: str | None = flag(
+        None,
+        "start from this saved model's folder, or name on the hub. Its config and tokenizer become the "
+        f"defaults, with --learning_rate {FINE_TUNING_RATE} and a --seq_len of at most {FINE_TUNING_LENGTH}",
+        type=flags.location,
+    )
+    train_file: Path | None = flag(
+        None, "plain text, or JSON Lines or parquet with a field 'text', instead of WikiText", type=flags.path
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -63,7 +84,9 @@ class BatchOptions:
     seq_len: int = derived_flag("tokens in a row (default: max_position_embeddings)", type=_LENGTH)
     batch_size: int = flag(8, "rows in one pass through the model", type=_POSITIVE)
     gradient_accumulation_steps: int = flag(1, "passes in one step", type=_POSITIVE)
-    pack_articles: bool = flag(False, "keep attention inside each article")
+    pack_articles: bool = flag(
+        False, "keep attention inside each article or document (default with --train_file)"
+    )
     seed: int = flag(0, "of the initial weights, the batches and dropout", type=_COUNT)
 
 
@@ -140,6 +163,7 @@ class ProcessOptions:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainingOptions(
     DataOptions,
+    FineTuningOptions,
     ComputeOptions,
     BatchOptions,
     OptimiserOptions,
@@ -197,7 +221,7 @@ class EvaluationOptions(DataOptions, ComputeOptions, ScoringOptions, GenerationO
 def training_parser(config_class: type[ModelConfig]) -> argparse.ArgumentParser:
     return flags.make_parser(
         TrainingOptions,
-        f"Train a {config_class.model_type} language model on WikiText.",
+        f"Train a {config_class.model_type} language model on WikiText, or on your own text.",
         config_class,
         "model (vocab_size follows the tokenizer, and max_position_embeddings --seq_len, unless given)",
     )
@@ -206,7 +230,7 @@ def training_parser(config_class: type[ModelConfig]) -> argparse.ArgumentParser:
 def evaluation_parser(config_class: type[ModelConfig]) -> argparse.ArgumentParser:
     return flags.make_parser(
         EvaluationOptions,
-        f"Measure the perplexity of a {config_class.model_type} language model on WikiText.",
+        f"Measure the perplexity of a {config_class.model_type} language model on WikiText, or on a file.",
         config_class,
         "ablations (each replaces a field of the saved config)",
     )

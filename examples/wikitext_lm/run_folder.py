@@ -13,8 +13,17 @@ from . import atomic, checkpoint, mesh
 from .checkpoint import Progress
 from .errors import UserError
 from .options import StartOptions
+from .tokenizer import SETTINGS
 
-_RESULTS = ("config.json", "model.safetensors", "tokenizer.json", "best", "metrics.jsonl", "loss.png")
+_RESULTS = (
+    "config.json",
+    "model.safetensors",
+    "tokenizer.json",
+    SETTINGS,
+    "best",
+    "metrics.jsonl",
+    "loss.png",
+)
 
 
 class Resumption(NamedTuple):

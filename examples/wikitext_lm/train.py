@@ -1,4 +1,4 @@
-"""Trains a variant from scratch, or from a checkpoint. The last line printed is JSON."""
+"""Trains a variant from scratch, from a saved model or from a checkpoint. The last line printed is JSON."""
 
 import contextlib
 import dataclasses
@@ -18,12 +18,14 @@ from tqdm import tqdm
 
 from jax_flashattn.models import LanguageModel, ModelConfig, save_model
 
-from . import checkpoint, device, flags, mesh, tuning
+from . import atomic, checkpoint, device, flags, mesh, saved_model, tuning
 from .batches import TrainingBatches
 from .checkpoint import Progress
 from .errors import UserError, as_user_error, exit_on_user_error, writing
 from .options import (
     CACHE,
+    FINE_TUNING_LENGTH,
+    FINE_TUNING_RATE,
     ProcessOptions,
     TrainingOptions,
     default_output_dir,
@@ -32,12 +34,12 @@ from .options import (
 )
 from .run_folder import Resumption, RunFolder, find_resumption
 from .scoring import Scorer, perplexity
-from .step import Recipe, State, initial_state, train_step
+from .step import Recipe, State, Weights, initial_state, train_step
 from .token_cache import load_split
-from .tokenizer import BYTES, Tokenizer
+from .tokenizer import BYTES, SETTINGS, Tokenizer
 
-# With any of these changed, a step's number would no longer say which batches have been seen.
-_FIXED_FLAGS = ("seed", "seq_len", "batch_size", "gradient_accumulation_steps")
+# With any of these changed, a step's number would no longer say what the weights have been trained on.
+_FIXED_FLAGS = ("model", "seed", "seq_len", "batch_size", "gradient_accumulation_steps")
 
 
 def main(config_class: type[ModelConfig], argv: Sequence[str] | None = None) -> None:
@@ -52,16 +54,22 @@ def main(config_class: type[ModelConfig], argv: Sequence[str] | None = None) -> 
 def parse(
     config_class: type[ModelConfig], argv: Sequence[str] | None
 ) -> tuple[TrainingOptions, Resumption | None]:
-    """A flag that is not given comes from the resumed run, else from the demo, else from its default."""
+    """A flag that is not given comes from the resumed run, else from what others imply, else its default."""
     parser = training_parser(config_class)
     given = parser.parse_args(argv)
     mesh.join_processes(flags.to_options(ProcessOptions, given))
     output_dir = given.output_dir or default_output_dir(config_class, given.demo)
     resumption = find_resumption(given.resume_from_checkpoint, output_dir)
-    if given.demo:
+    if given.demo and not given.model:
         parser.set_defaults(**demo_defaults(config_class, jax.default_backend() != "cpu"))
         if given.max_position_embeddings:
             parser.set_defaults(seq_len=None)
+    if given.model:
+        parser.set_defaults(tokenizer=given.model, learning_rate=FINE_TUNING_RATE)
+    if given.train_file:
+        parser.set_defaults(pack_articles=True)
+        if not (given.validation_file or given.data_dir or given.demo):
+            parser.set_defaults(eval_steps=0)
     if resumption:
         if (model_type := resumption.progress.model_type) != config_class.model_type:
             raise UserError(f"{resumption.run} is a {model_type} run; use train_{model_type}_wikitext103.py.")
@@ -72,17 +80,34 @@ def parse(
                 resumption.checkpoint or resumption.run / "run.json", str(error)
             ) from error
     parsed = parser.parse_args(argv)
-    is_local = parsed.tokenizer != BYTES and Path(parsed.tokenizer).exists()
+    # 0 stands for the length that suits --model, whose config has not been read yet.
+    context = 0 if parsed.model else parsed.max_position_embeddings or config_class.max_position_embeddings
     options = flags.to_options(
         TrainingOptions,
         parsed,
         config_fields=flags.config_fields(config_class, parsed),
         output_dir=given.output_dir or (resumption.run if resumption else output_dir),
-        tokenizer=str(Path(parsed.tokenizer).absolute()) if is_local else parsed.tokenizer,
-        seq_len=parsed.seq_len or parsed.max_position_embeddings or config_class.max_position_embeddings,
+        model=parsed.model and _absolute_if_local(parsed.model),
+        tokenizer=BYTES if parsed.tokenizer == BYTES else _absolute_if_local(parsed.tokenizer),
+        seq_len=parsed.seq_len or context,
         warmup_steps=parsed.max_steps // 20 if parsed.warmup_steps is None else parsed.warmup_steps,
     )
+    _check_sources(options)
     return options, resumption
+
+
+def _absolute_if_local(source: str) -> str:
+    return str(Path(source).absolute()) if Path(source).exists() else source
+
+
+def _check_sources(options: TrainingOptions) -> None:
+    has_validation = options.validation_file or options.data_dir or options.demo
+    if options.train_file and options.eval_steps and not has_validation:
+        raise UserError(f"--eval_steps is {options.eval_steps}; expected 0, or a --validation_file.")
+    if options.model and Path(options.model).exists():
+        model, run = Path(options.model).resolve(), options.output_dir.resolve()
+        if model == run or (model.name == "best" and run in (model.parent, model.parent.parent)):
+            raise UserError(f"--model {options.model} lies where this run writes; pass another --output_dir.")
 
 
 def make_config(
@@ -90,13 +115,15 @@ def make_config(
 ) -> ModelConfig:
     implied: dict[str, Any] = {"vocab_size": tokenizer.vocab_size, "max_position_embeddings": options.seq_len}
     with as_user_error(ValueError):
-        config = config_class(**{**implied, **options.config_fields})
+        return config_class(**{**implied, **options.config_fields})
+
+
+def _check_config(config: ModelConfig, options: TrainingOptions, tokenizer: Tokenizer) -> None:
     tokenizer.check_fits(config.vocab_size)
     if options.seq_len > (limit := config.max_position_embeddings):
         raise UserError(
             f"--seq_len is {options.seq_len}; expected at most --max_position_embeddings, {limit}."
         )
-    return config
 
 
 def make_recipe(options: TrainingOptions) -> Recipe:
@@ -117,10 +144,19 @@ class Trainer:
     def __init__(
         self, config_class: type[ModelConfig], options: TrainingOptions, resumption: Resumption | None
     ) -> None:
-        self.options, self.resumption = options, resumption
         self.folder = RunFolder(options, resumption)
-        self.tokenizer = Tokenizer.load(options.tokenizer)
-        config = make_config(config_class, options, self.tokenizer)
+        self.tokenizer = Tokenizer.load(options.tokenizer, options.eos_token)
+        self.tokenizer_settings = self.tokenizer.settings  # Read now, so that no save can fail over them.
+        self.initial_weights: Weights = {}
+        if options.model and not (resumption and resumption.checkpoint):
+            initial = saved_model.load(options.model, config_class, options)
+            config, self.initial_weights = initial.config, initial.weights()
+            length = options.seq_len or min(config.max_position_embeddings, FINE_TUNING_LENGTH)
+            options = dataclasses.replace(options, seq_len=length)
+        else:
+            config = make_config(config_class, options, self.tokenizer)
+        _check_config(config, options, self.tokenizer)
+        self.options, self.resumption = options, resumption
         self.placement = mesh.Placement(mesh.choose_mesh(options, config))
 
         self.validation_tokens = (
@@ -152,14 +188,18 @@ class Trainer:
 
     @functools.cached_property
     def scorer(self) -> Scorer:
-        return Scorer(self.model, self.options.batch_size, self.options.seq_len, self.placement)
+        packed = self.validation_tokens is not None and self.validation_tokens.of_documents
+        return Scorer(
+            self.model, self.options.batch_size, self.options.seq_len, self.placement, packed=packed
+        )
 
     def run(self) -> dict[str, object]:
         options, progress = self.options, self.progress
         parameters = sum(weight.size for weight in self.model.weights().values())
         epochs = options.max_steps * self.tokens_per_step / len(self.tokens.ids)
-        print(f"model: {progress.model_type}, {parameters:,} parameters")
-        print(f"data: {self.tokens.name}, {len(self.tokens.ids):,} tokens, {epochs:.2f} epochs")
+        origin = f", from {options.model}" if options.model else ""
+        print(f"model: {progress.model_type}, {parameters:,} parameters{origin}")
+        print(f"data: {self.tokens}, {epochs:.2f} epochs")
         if jax.device_count() > 1:
             print(f"mesh: {self.placement}")
         if jax.process_count() > 1:
@@ -198,6 +238,10 @@ class Trainer:
 
         def due(every: int) -> bool:
             return every > 0 and (progress.step % every == 0 or progress.step == options.max_steps)
+
+        # The loss to beat. If no step does, best/ keeps the weights that the run began with.
+        if options.model and options.eval_steps and not progress.history:
+            self._validate(state)
 
         # Metrics stay on the device until they are due, so the host prepares a batch while the device trains.
         pending, started = [], time.perf_counter()
@@ -263,7 +307,8 @@ class Trainer:
 
     def _check_continues(self, before: Progress, config: ModelConfig) -> None:
         now = json.loads(json.dumps(self.progress.flags, default=str))
-        changed = {name: (old, now[name]) for name, old in before.flags.items() if now.get(name, old) != old}
+        stored = {"model": None} | before.flags  # Release 0.1.0 had no such flag.
+        changed = {name: (old, now[name]) for name, old in stored.items() if now.get(name, old) != old}
         for name, (old, new) in changed.items():
             if name in _FIXED_FLAGS or hasattr(config, name):
                 raise UserError(f"--{name} is {new}; expected {old}, as in the run being resumed.")
@@ -300,12 +345,18 @@ class Trainer:
             return checkpoint.restore(self.resumption.checkpoint, self.state_shapes)
         if self.options.resume_from_checkpoint:
             print(f"{self.folder.path} has no checkpoint yet; starting from step 0")
+        if self.initial_weights:
+            weights, self.initial_weights = self.initial_weights, {}
+            return self.placement.create(initial_state, weights)
         return self.placement.create(lambda: initial_state(self.new_model(self.options.seed).weights()))
 
     def _save_model(self, state: State, folder: Path) -> None:
         self._check_weights(state)
         model = self.model.with_weights(self.placement.fetch(state.weights))
         if mesh.is_leader():
+            if self.tokenizer_settings:
+                folder.mkdir(exist_ok=True)
+                atomic.write_text(folder / SETTINGS, json.dumps(self.tokenizer_settings, indent=2) + "\n")
             save_model(model, folder, tokenizer_json=self.tokenizer.definition)
 
     def _say(self, text: str) -> None:
