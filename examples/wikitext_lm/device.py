@@ -43,6 +43,14 @@ def matmul_precision(options: ComputeOptions) -> contextlib.AbstractContextManag
     return jax.default_matmul_precision("highest" if choose_dtype(options) == "float32" else None)
 
 
+def on_the_host() -> contextlib.AbstractContextManager:
+    """Makes new arrays in the host's memory, unless JAX_PLATFORMS leaves the CPU out."""
+    try:
+        return jax.default_device(jax.local_devices(backend="cpu")[0])
+    except RuntimeError:
+        return contextlib.nullcontext()
+
+
 def use_compilation_cache(default_folder: Path) -> None:
     """Call it before anything is compiled: JAX reads these options once."""
     if not jax.config.values["jax_compilation_cache_dir"]:

@@ -51,5 +51,6 @@ def exit_on_user_error() -> Iterator[None]:
         detail = str(error).partition("\n")[0][:200] or type(error).__name__
         sys.exit(
             f"error: out of memory ({detail}). Lower --batch_size or --seq_len, or the model's size; in "
-            "training, --gradient_accumulation_steps makes up for a smaller batch, and --remat saves memory."
+            "training, --gradient_accumulation_steps makes up for a smaller batch, and --remat and --fsdp "
+            "save memory."
         )

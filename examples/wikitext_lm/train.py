@@ -149,7 +149,8 @@ class Trainer:
         self.tokenizer_settings = self.tokenizer.settings  # Read now, so that no save can fail over them.
         self.initial_weights: Weights = {}
         if options.model and not (resumption and resumption.checkpoint):
-            initial = saved_model.load(options.model, config_class, options)
+            with device.on_the_host():  # The whole model may not fit one device.
+                initial = saved_model.load(options.model, config_class, options)
             config, self.initial_weights = initial.config, initial.weights()
             length = options.seq_len or min(config.max_position_embeddings, FINE_TUNING_LENGTH)
             options = dataclasses.replace(options, seq_len=length)
@@ -157,7 +158,7 @@ class Trainer:
             config = make_config(config_class, options, self.tokenizer)
         _check_config(config, options, self.tokenizer)
         self.options, self.resumption = options, resumption
-        self.placement = mesh.Placement(mesh.choose_mesh(options, config))
+        self.placement = mesh.Placement(mesh.choose_mesh(options, config), fsdp=options.fsdp)
 
         self.validation_tokens = (
             load_split("validation", options, self.tokenizer) if options.eval_steps else None
@@ -346,8 +347,7 @@ class Trainer:
         if self.options.resume_from_checkpoint:
             print(f"{self.folder.path} has no checkpoint yet; starting from step 0")
         if self.initial_weights:
-            weights, self.initial_weights = self.initial_weights, {}
-            return self.placement.create(initial_state, weights)
+            return self.placement.create(initial_state, self.placement.move(self.initial_weights))
         return self.placement.create(lambda: initial_state(self.new_model(self.options.seed).weights()))
 
     def _save_model(self, state: State, folder: Path) -> None:

@@ -14,10 +14,11 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from jax import P
 from lm_support import as_flags, error_line, last_json, start_script, tiny_fields, write_corpus
 
 import jax_flashattn
-from jax_flashattn.models import GPT2Config, MoEConfig, SNKDAConfig, load_model
+from jax_flashattn.models import MESH_AXES, GPT2Config, MoEConfig, SNKDAConfig, load_model, weight_spec
 from wikitext_lm import mesh as meshes
 from wikitext_lm import train
 from wikitext_lm.options import ProcessOptions
@@ -103,6 +104,54 @@ def test_learned_positions_and_accumulation_on_a_split_sequence(flags, tmp_path)
             GPT2Config, **flags(GPT2Config), **mesh, gradient_accumulation_steps=2, output_dir=tmp_path / name
         )
     assert_same_run(tmp_path / "many", tmp_path / "one")
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:jax_flashattn.* gathers")
+def test_sharded_weights_and_split_heads_give_the_losses_of_one_device(flags, one_device, tmp_path):
+    output = run(**flags(), fsdp=True, tensor_parallel=2, sequence_parallel=2, output_dir=tmp_path)
+    assert "data 2, experts 1, sequence 2, tensor 2 (8 of 8 devices), weights sharded over data" in output
+    assert_same_run(tmp_path, one_device)
+
+
+def four_by_two():
+    return jax.sharding.Mesh(np.reshape(jax.devices(), (4, 1, 1, 2)), (*MESH_AXES, "tensor"))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "plain", "sharded"),
+    [
+        ("0.mixer.attention.key.kernel", (16, 2, 4), P(None, "tensor", None), P("data", "tensor", None)),
+        ("0.mixer.attention.key.kernel", (16, 1, 4), P(None, None, None), P("data", None, None)),
+        ("0.mixer.attention.key.bias", (2, 4), P("tensor", None), P("tensor", None)),
+        ("0.mixer.attention.out.kernel", (4, 6, 16), P("tensor", None, None), P("tensor", None, "data")),
+        ("0.mixer.kda.out.kernel", (16, 16), P("tensor", None), P("tensor", "data")),
+        ("0.feed_forward.gate.kernel", (16, 64), P(None, "tensor"), P("data", "tensor")),
+        ("0.feed_forward.down.bias", (16,), P(None), P(None)),
+        (
+            "0.feed_forward.experts.down.kernel",
+            (4, 8, 16),
+            P("experts", None, None),
+            P("experts", "data", None),
+        ),
+        ("token_embedding", (257, 16), P(None, None), P(None, "data")),
+    ],
+)
+def test_how_a_weight_is_split(name, shape, plain, sharded):
+    with jax.set_mesh(four_by_two()):
+        assert (weight_spec(name, shape), weight_spec(name, shape, fsdp=True)) == (plain, sharded)
+        assert weight_spec(name) == (P("experts") if "experts" in name else P())
+
+
+def test_initial_weights_leave_the_host_and_adams_state_is_split_like_them():
+    placement, name = meshes.Placement(four_by_two(), fsdp=True), "0.feed_forward.up.kernel"
+    weight = np.arange(64, dtype=np.float32).reshape(8, 8)
+    on_host = {name: jax.device_put(weight)}
+    state = placement.create(train.initial_state, placement.move(on_host))
+    assert not on_host
+    np.testing.assert_array_equal(state.weights[name], weight)
+    for arrays in (state.weights, state.adam_mean, state.adam_variance):
+        assert {shard.data.shape for shard in arrays[name].addressable_shards} == {(2, 4)}
 
 
 def rewind(folder):
@@ -208,6 +257,7 @@ def test_a_step_gathers_no_weights_and_no_more_than_a_pool_of_tokens(flags, tmp_
         ({"data_parallel": 3}, "--batch_size is 8; expected a multiple of"),
         ({"expert_parallel": 8}, "--expert_parallel is 8; expected a divisor of num_experts, 4"),
         ({"sequence_parallel": 3}, "--sequence_parallel is 3; expected a divisor of seq_len, 16"),
+        ({"tensor_parallel": 4}, "--tensor_parallel is 4; expected a divisor of num_kv_heads, 2"),
         ({"data_parallel": 4, "sequence_parallel": 4}, "expected a product of at most 8"),
     ],
 )
