@@ -161,8 +161,9 @@ def test_every_config_field_is_tabled_with_its_default():
     english = dict(re.findall(r"^### `models\.(\w+)`\n(.*?)(?=^### |\Z)", read("docs/api.md"), re.M | re.S))
     for config in variants().values():
         bases = [base for base in config.__mro__ if issubclass(base, ModelConfig)]
-        # The baseline's Chinese page has the fields that all variants share.
-        chinese = "".join(read(f"docs/{getattr(base, 'model_type', 'gpt2')}_zh.md") for base in bases)
+        # The fields of a base that is no variant are on the Chinese page of its simplest variant.
+        pages = {"ModelConfig": "gpt2", "RotaryConfig": "llama"}
+        chinese = "".join(read(f"docs/{pages.get(base.__name__) or base.model_type}_zh.md") for base in bases)
         for field in dataclasses.fields(config):
             row = f"| `{field.name}` | `{field.default}` |"
             assert row in "".join(english[base.__name__] for base in bases)

@@ -5,8 +5,10 @@ from ._generation import generate
 from ._gpt2 import GPT2Config
 from ._kda import KDAConfig, NKDAConfig, SKDAConfig, SNKDAConfig
 from ._language_model import LanguageModel
+from ._llama import LlamaConfig
 from ._mesh import MESH_AXES, TOKEN_SPEC, weight_spec
 from ._moe import MoEConfig
+from ._rotary import RotaryConfig
 from ._saving import find_model_file, load_model, save_model
 
 __all__ = [
@@ -15,9 +17,11 @@ __all__ = [
     "GPT2Config",
     "KDAConfig",
     "LanguageModel",
+    "LlamaConfig",
     "MoEConfig",
     "ModelConfig",
     "NKDAConfig",
+    "RotaryConfig",
     "SKDAConfig",
     "SNKDAConfig",
     "find_model_file",

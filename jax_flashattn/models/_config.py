@@ -57,6 +57,17 @@ class ModelConfig(abc.ABC):
                 f"{name} is {getattr(self, name)}; expected a multiple of {of}, {getattr(self, of)}."
             )
 
+    def _layers_in(self, name: str) -> set[int]:
+        """The layers that the field `name` lists."""
+        text = getattr(self, name)
+        layers = [] if text == "none" else text.split(",")
+        if not all(layer.strip().isdecimal() and int(layer) < self.num_hidden_layers for layer in layers):
+            raise ValueError(
+                f"{name} is {text!r}; expected 'none', or layers from 0 to {self.num_hidden_layers - 1} "
+                "with commas between."
+            )
+        return set(map(int, layers))
+
     # The layers of a block.
 
     @abc.abstractmethod
@@ -78,11 +89,14 @@ class ModelConfig(abc.ABC):
 
     # A variant that the hub knows overrides these, to be stored under the hub's names.
 
+    def _for_saving(self) -> Self:
+        return self
+
     def _to_stored(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
 
     @classmethod
-    def _from_stored(cls, stored: Mapping[str, Any]) -> Self:
+    def _from_stored(cls, model_type: str, stored: Mapping[str, Any]) -> Self:
         if unknown := set(stored) - {spec.name for spec in dataclasses.fields(cls)}:
             raise ValueError(f"{cls.__name__} has no field {', '.join(sorted(unknown))}.")
         return cls(**stored)

@@ -49,7 +49,7 @@ class GPT2Config(ModelConfig):
         self._require_multiple("hidden_size", of="num_heads")
 
     def _make_norm(self, rngs: nnx.Rngs) -> nnx.Module:
-        return nnx.LayerNorm(self.hidden_size, epsilon=self.norm_eps, rngs=rngs)
+        return nnx.LayerNorm(self.hidden_size, epsilon=self.norm_eps, dtype=jnp.float32, rngs=rngs)
 
     def _make_mixer(self, layer: int, runtime: Runtime, rngs: nnx.Rngs) -> Mixer:
         return SelfAttention(
@@ -74,7 +74,7 @@ class GPT2Config(ModelConfig):
         }
 
     @classmethod
-    def _from_stored(cls, stored: Mapping[str, Any]) -> Self:
+    def _from_stored(cls, model_type: str, stored: Mapping[str, Any]) -> Self:
         for name, supported in _HUB_CONSTANTS.items():
             if stored.get(name, supported) != supported:
                 raise ValueError(f"{name} is {stored[name]!r}; expected {supported!r}.")

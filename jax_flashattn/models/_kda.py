@@ -16,7 +16,7 @@ from flax import nnx
 from ..nnx import KimiDeltaAttention
 from ..nnx._kda import MakeLinear
 from ._config import ModelConfig, field
-from ._layers import Mixer, Runtime, SelfAttention
+from ._layers import Mixer, Runtime, SelfAttention, SwiGLU, rotary_frequencies
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,22 +35,13 @@ class KDAConfig(ModelConfig):
         super().__post_init__()
         self._require_multiple("hidden_size", of="num_heads")
         head_dim = self.hidden_size // self.num_heads
-        if self._attention_layers() and self.rope_theta and head_dim % 2:
+        if self._layers_in("attention_layers") and self.rope_theta and head_dim % 2:
             raise ValueError(
                 f"hidden_size / num_heads is {head_dim}; expected an even number, to rotate pairs."
             )
 
-    def _attention_layers(self) -> set[int]:
-        names = [] if self.attention_layers == "none" else self.attention_layers.split(",")
-        if not all(name.strip().isdecimal() and int(name) < self.num_hidden_layers for name in names):
-            raise ValueError(
-                f"attention_layers is {self.attention_layers!r}; expected 'none', or layers from 0 to "
-                f"{self.num_hidden_layers - 1} with commas between."
-            )
-        return set(map(int, names))
-
     def _make_norm(self, rngs: nnx.Rngs) -> nnx.Module:
-        return nnx.RMSNorm(self.hidden_size, epsilon=self.norm_eps, rngs=rngs)
+        return nnx.RMSNorm(self.hidden_size, epsilon=self.norm_eps, dtype=jnp.float32, rngs=rngs)
 
     def _make_mixer(self, layer: int, runtime: Runtime, rngs: nnx.Rngs) -> Mixer:
         options: dict[str, Any] = {
@@ -60,8 +51,10 @@ class KDAConfig(ModelConfig):
             "out_kernel_init": self._initializer(residual=True),
             "rngs": rngs,
         }
-        if layer in self._attention_layers():
-            return SelfAttention(runtime, rope_theta=self.rope_theta, use_bias=False, **options)
+        if layer in self._layers_in("attention_layers"):
+            head_dim = self.hidden_size // self.num_heads
+            frequencies = rotary_frequencies(head_dim, self.rope_theta) if self.rope_theta else None
+            return SelfAttention(runtime, frequencies=frequencies, use_bias=False, **options)
         delta_attention = self._make_delta_attention(
             conv_size=self.conv_size,
             allow_neg_eigval=self.allow_neg_eigval,
@@ -76,7 +69,17 @@ class KDAConfig(ModelConfig):
         return KimiDeltaAttention(**options)
 
     def _make_feed_forward(self, runtime: Runtime, rngs: nnx.Rngs) -> nnx.Module:
-        return SwiGLU(self, runtime, rngs)
+        # Three matrices with as many weights as a plain MLP's two, rounded up to suit tensor cores.
+        width = 64 * math.ceil(2 * self.hidden_ratio * self.hidden_size / (3 * 64))
+        return SwiGLU(
+            self.hidden_size,
+            width,
+            use_bias=False,
+            dtype=runtime.dtype,
+            kernel_init=self._initializer(),
+            down_kernel_init=self._initializer(residual=True),
+            rngs=rngs,
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -163,8 +166,8 @@ class SurpriseAttention(NormalizedAttention):
         self.head_features = nnx.Param(jax.random.normal(rngs.params(), shape, jnp.float32))
         inputs = 4 + config.surprise_include_margin + config.surprise_head_embed_dim
         # Scaled by their fan-in: three narrow layers at initializer_range would pass on next to nothing.
-        self.gate_in = nnx.Linear(inputs, width, rngs=rngs)
-        self.gate_hidden = nnx.Linear(width, width, rngs=rngs)
+        self.gate_in = nnx.Linear(inputs, width, dtype=jnp.float32, rngs=rngs)
+        self.gate_hidden = nnx.Linear(width, width, dtype=jnp.float32, rngs=rngs)
         self.gate_out = linear(width, 2, use_bias=True, dtype=jnp.float32)
 
     def _gate_logits(
@@ -180,7 +183,7 @@ class SurpriseAttention(NormalizedAttention):
         if config.surprise_include_margin:
             top = jax.lax.top_k(log_p, 2)[0]
             features.append(jax.nn.sigmoid(top[..., :1] - top[..., 1:]))
-        heads = self.head_features[...]
+        heads = self.head_features[...].astype(jnp.float32)
         features += [
             jnp.log1p(norm(k)),
             positions.astype(jnp.float32)[:, :, None, None] / (config.max_position_embeddings - 1),
@@ -201,20 +204,3 @@ class DeltaMixer(Mixer):
 
     def init_cache(self, batch_size: int, max_length: int) -> None:
         self.kda.init_cache((batch_size, max_length, self.kda.in_features))
-
-
-class SwiGLU(nnx.Module):
-    def __init__(self, config: KDAConfig, runtime: Runtime, rngs: nnx.Rngs) -> None:
-        def linear(inputs: int, outputs: int, residual: bool = False) -> nnx.Linear:
-            init = config._initializer(residual=residual)
-            return nnx.Linear(
-                inputs, outputs, use_bias=False, dtype=runtime.dtype, kernel_init=init, rngs=rngs
-            )
-
-        # Three matrices with as many weights as a plain MLP's two, rounded up to suit tensor cores.
-        width = 64 * math.ceil(2 * config.hidden_ratio * config.hidden_size / (3 * 64))
-        self.gate, self.up = linear(config.hidden_size, width), linear(config.hidden_size, width)
-        self.down = linear(width, config.hidden_size, residual=True)
-
-    def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return self.down(jax.nn.silu(self.gate(x)) * self.up(x)), jnp.zeros((), jnp.float32)

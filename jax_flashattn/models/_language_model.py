@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Self
+from typing import Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,13 @@ from ._config import ModelConfig
 from ._layers import Implementation, Runtime, implementations_by_operator
 from ._loss import cross_entropy
 
+_Module = TypeVar("_Module", bound=nnx.Module)
+
 # Under remat, attention's result is small to keep and, on long rows, the dearest to compute again.
 _KEEP_ATTENTION = jax.checkpoint_policies.save_only_these_names("flash_attention")
+
+# KDA's decay is exponential in these, so 16 bits would be too coarse.
+_ALWAYS_FLOAT32 = ("a_log", "dt_bias")
 
 
 class Block(nnx.Module):
@@ -38,11 +43,12 @@ class Block(nnx.Module):
 
 
 class LanguageModel(nnx.Module):
-    """A causal language model. Its weights and its residual stream are float32, whatever `dtype` is.
+    """A causal language model. Its residual stream is float32, whatever `dtype` is.
 
     Args:
         config: The variant and its sizes.
         dtype: What the layers compute in. The kernels need bfloat16 or float16.
+        param_dtype: What the weights are held in: float32, bfloat16 or float16. 16 bits suit inference.
         implementation: As for the operators, or a mapping from "attention", "grouped_matmul" and "kda"
             to that.
         remat: Whether the backward pass computes each block again instead of keeping its activations.
@@ -54,6 +60,7 @@ class LanguageModel(nnx.Module):
         config: ModelConfig,
         *,
         dtype: DTypeLike = jnp.float32,
+        param_dtype: DTypeLike = jnp.float32,
         implementation: Implementation = None,
         remat: bool = False,
         rngs: nnx.Rngs,
@@ -61,24 +68,31 @@ class LanguageModel(nnx.Module):
         self.config = config
         self.remat = remat
         self.dtype = jnp.dtype(dtype)
+        if jnp.dtype(param_dtype).name not in ("float32", "bfloat16", "float16"):
+            raise ValueError(
+                f"param_dtype is {jnp.dtype(param_dtype)}; expected float32, bfloat16 or float16."
+            )
         runtime = Runtime(self.dtype, implementations_by_operator(implementation))
 
         def table(rows: int) -> nnx.Param:
-            return nnx.Param(config._initializer()(rngs.params(), (rows, config.hidden_size), jnp.float32))
+            values = config._initializer()(rngs.params(), (rows, config.hidden_size), jnp.float32)
+            return nnx.Param(values.astype(param_dtype))
 
         self.token_embedding = table(config.vocab_size)
         if config.learned_positions:
             self.position_embedding = table(config.max_position_embeddings)
 
         def block(layer: int) -> Block:
-            make = functools.partial(Block, config, layer, runtime)
+            def make(rngs: nnx.Rngs) -> Block:
+                return _narrowed(Block(config, layer, runtime, rngs), param_dtype)
+
             # Under `jit` or `eval_shape`, each key that Flax draws costs a pass over all that has been traced
             # so far. A trace for each block keeps the total linear in the depth, and draws the same keys.
             traced = isinstance(self.token_embedding.get_value(), jax.core.Tracer)
-            return nnx.jit(lambda rngs: make(rngs))(rngs) if traced else make(rngs)
+            return nnx.jit(make)(rngs) if traced else make(rngs)
 
         self.blocks = nnx.List([block(layer) for layer in range(config.num_hidden_layers)])
-        self.final_norm = config._make_norm(rngs)
+        self.final_norm = _narrowed(config._make_norm(rngs), param_dtype)
         if not config.tie_word_embeddings:
             self.output_embedding = table(config.vocab_size)
         self.cache_index: nnx.Cache | None = nnx.data(None)
@@ -115,7 +129,7 @@ class LanguageModel(nnx.Module):
         targets = self._token_ids(targets)
         losses = _mesh.on_each_device(
             lambda table, hidden, targets: cross_entropy(hidden, table, targets),
-            self._output_table(),
+            self._output_table().astype(jnp.float32),
             hidden,
             targets,
         )
@@ -164,9 +178,9 @@ class LanguageModel(nnx.Module):
             self.cache_index[...] += tokens.shape[1]
 
         # An id outside the vocabulary gives NaN rather than a neighbour's embedding.
-        x = jnp.take(self.token_embedding[...], tokens, axis=0)
+        x = jnp.take(self.token_embedding[...], tokens, axis=0).astype(jnp.float32)
         if self.config.learned_positions:
-            x += jnp.take(self.position_embedding[...], positions, axis=0)
+            x += jnp.take(self.position_embedding[...], positions, axis=0).astype(jnp.float32)
         x = _dropout(_mesh.split_tokens(x), self.config.dropout, _fold_in(key, 0))
 
         auxiliary_losses = []
@@ -195,6 +209,14 @@ class LanguageModel(nnx.Module):
         limit = self.config.max_position_embeddings
         if self.config.learned_positions and length > limit:
             raise ValueError(f"the length is {length}; expected at most max_position_embeddings, {limit}.")
+
+
+def _narrowed(module: _Module, param_dtype: DTypeLike) -> _Module:
+    """Weights are drawn in float32 and then rounded, so a seed gives the same model in every dtype."""
+    for path, parameter in nnx.to_flat_state(nnx.state(module, nnx.Param)):
+        if path[-1] not in _ALWAYS_FLOAT32:
+            parameter.set_value(parameter.get_value().astype(param_dtype))
+    return module
 
 
 def _name(path: tuple) -> str:

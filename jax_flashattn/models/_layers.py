@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from ..nnx import MultiHeadAttention
@@ -60,17 +61,17 @@ class Mixer(nnx.Module):
 
 
 class SelfAttention(Mixer):
-    """Causal softmax attention, with rotary positions if given `rope_theta`. Other options are Flax's."""
+    """Causal softmax attention, with rotary positions if given `frequencies`. Other options are Flax's."""
 
-    def __init__(self, runtime: Runtime, *, rope_theta: float | None = None, **options: Any) -> None:
-        self.rope_theta = rope_theta
+    def __init__(self, runtime: Runtime, *, frequencies: np.ndarray | None = None, **options: Any) -> None:
+        self.frequencies = None if frequencies is None else tuple(frequencies.tolist())
         self.attention = MultiHeadAttention(
             dtype=runtime.dtype, implementation=runtime.implementations["attention"], **options
         )
 
     def __call__(self, x: jax.Array, segment_ids: jax.Array | None, decode: bool) -> jax.Array:
         # Rotated products depend on distances alone, so positions need not restart with each segment.
-        rotary = functools.partial(rotate, theta=self.rope_theta) if self.rope_theta else None
+        rotary = functools.partial(rotate, frequencies=self.frequencies) if self.frequencies else None
         options: dict[str, Any] = {"is_causal": True, "decode": decode, "qk_transform": rotary}
         if not _mesh.splits("sequence"):
             return self.attention(x, segment_ids=segment_ids, **options)
@@ -89,12 +90,28 @@ class SelfAttention(Mixer):
         self.attention.init_cache((batch_size, max_length, self.attention.in_features), self.attention.dtype)
 
 
-def rotate(x: jax.Array, positions: jax.Array, theta: float) -> jax.Array:
-    """Turns channels (i, i + D/2) of x [..., T, H, D] by the angle positions[t] / theta^(2i / D)."""
-    half = x.shape[-1] // 2
-    angles = positions.astype(jnp.float32)[:, None, None] * theta ** (
-        -jnp.arange(half, dtype=jnp.float32) / half
-    )
+class SwiGLU(nnx.Module):
+    """A gated MLP. The options are those of `nnx.Linear`."""
+
+    def __init__(
+        self, features: int, width: int, *, down_kernel_init: nnx.Initializer, **options: Any
+    ) -> None:
+        self.gate, self.up = nnx.Linear(features, width, **options), nnx.Linear(features, width, **options)
+        options["kernel_init"] = down_kernel_init
+        self.down = nnx.Linear(width, features, **options)
+
+    def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return self.down(jax.nn.silu(self.gate(x)) * self.up(x)), jnp.zeros((), jnp.float32)
+
+
+def rotary_frequencies(head_dim: int, theta: float) -> np.ndarray:
+    """Radians a position, [head_dim / 2]."""
+    return float(theta) ** (-np.arange(0, head_dim, 2) / head_dim)
+
+
+def rotate(x: jax.Array, positions: jax.Array, frequencies: tuple[float, ...]) -> jax.Array:
+    """Turns channels (i, i + D/2) of x [..., T, H, D] by the angle positions[..., t] * frequencies[i]."""
+    angles = positions.astype(jnp.float32)[..., None, None] * np.array(frequencies, np.float32)
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)

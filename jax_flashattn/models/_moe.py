@@ -7,49 +7,27 @@ from flax import nnx
 
 from ..nnx import MixtureOfExperts
 from . import _mesh
-from ._config import ModelConfig, field
-from ._layers import Mixer, Runtime, SelfAttention
+from ._config import field
+from ._layers import Runtime
+from ._rotary import RotaryConfig
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class MoEConfig(ModelConfig):
-    """A mixture-of-experts transformer."""
+class MoEConfig(RotaryConfig):
+    """A mixture-of-experts transformer. It also describes the hub's mixtral and qwen3_moe models."""
 
     model_type = "moe"
 
-    num_kv_heads: int = field(2, "key and value heads; each serves a group of query heads")
-    rope_theta: float = field(10000.0, "base of the rotary frequencies")
     num_experts: int = field(8, "experts in each block")
     top_k: int = field(2, "experts that each token visits")
     expert_hidden_size: int = field(512, "hidden width of an expert")
+    normalize_expert_weights: bool = field(True, "scale the weights of a token's experts to sum to 1")
     balance_loss_weight: float = field(0.01, "weight of the router's load-balancing loss", at_least=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._require_multiple("hidden_size", of="num_heads")
-        self._require_multiple("num_heads", of="num_kv_heads")
-        if (head_dim := self.hidden_size // self.num_heads) % 2:
-            raise ValueError(
-                f"hidden_size / num_heads is {head_dim}; expected an even number, to rotate pairs."
-            )
         if self.top_k > self.num_experts:
             raise ValueError(f"top_k is {self.top_k}; expected at most num_experts, {self.num_experts}.")
-
-    def _make_norm(self, rngs: nnx.Rngs) -> nnx.Module:
-        return nnx.RMSNorm(self.hidden_size, epsilon=self.norm_eps, rngs=rngs)
-
-    def _make_mixer(self, layer: int, runtime: Runtime, rngs: nnx.Rngs) -> Mixer:
-        return SelfAttention(
-            runtime,
-            rope_theta=self.rope_theta,
-            num_heads=self.num_heads,
-            num_kv_heads=self.num_kv_heads,
-            in_features=self.hidden_size,
-            use_bias=False,
-            kernel_init=self._initializer(),
-            out_kernel_init=self._initializer(residual=True),
-            rngs=rngs,
-        )
 
     def _make_feed_forward(self, runtime: Runtime, rngs: nnx.Rngs) -> nnx.Module:
         return RoutedFeedForward(self, runtime, rngs)
@@ -63,6 +41,7 @@ class RoutedFeedForward(nnx.Module):
             config.expert_hidden_size,
             config.num_experts,
             config.top_k,
+            normalize_weights=config.normalize_expert_weights,
             dtype=runtime.dtype,
             kernel_init=config._initializer(),
             down_kernel_init=config._initializer(residual=True),

@@ -79,6 +79,29 @@ def silu(x):
     return x * sigmoid(x)
 
 
+def llama(config, weights, tokens):
+    def norm(x, name):
+        return rms_norm(config, x, weights[f"{name}.weight"])
+
+    def linear(x, name):
+        return x @ weights[f"{name}.weight"].T
+
+    x = weights["model.embed_tokens.weight"][tokens]
+    for block in (f"model.layers.{layer}" for layer in range(config.num_hidden_layers)):
+        y = norm(x, f"{block}.input_layernorm")
+        q = linear(y, f"{block}.self_attn.q_proj").reshape(len(x), config.num_heads, -1)
+        k, v = (
+            linear(y, f"{block}.self_attn.{n}_proj").reshape(len(x), config.num_kv_heads, -1) for n in "kv"
+        )
+        k, v = (np.repeat(a, config.num_heads // config.num_kv_heads, axis=1) for a in (k, v))
+        y = causal_attention(rotate(config, q), rotate(config, k), v)
+        x = x + linear(y.reshape(len(x), -1), f"{block}.self_attn.o_proj")
+        y = norm(x, f"{block}.post_attention_layernorm")
+        hidden = silu(linear(y, f"{block}.mlp.gate_proj")) * linear(y, f"{block}.mlp.up_proj")
+        x = x + linear(hidden, f"{block}.mlp.down_proj")
+    return linear(norm(x, "model.norm"), "model.embed_tokens" if config.tie_word_embeddings else "lm_head")
+
+
 def squared_norm(x):
     return (x**2).sum(-1, keepdims=True)
 

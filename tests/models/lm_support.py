@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from flax import nnx
@@ -23,6 +24,7 @@ TINY = {
     "num_heads": 4,
     "max_position_embeddings": 16,
     "num_kv_heads": 2,
+    "intermediate_size": 24,
     "num_experts": 4,
     "expert_hidden_size": 8,
 }
@@ -46,10 +48,14 @@ def random_model(config, spread=0.3, **options):
     model = nnx.eval_shape(lambda: LanguageModel(config, **options, rngs=nnx.Rngs(0)))
     rng = np.random.default_rng(0)
     weights = {
-        name: (rng.normal(0, spread, x.shape) + name.endswith("scale")).astype(np.float32)
+        name: (rng.normal(0, spread, x.shape) + name.endswith("scale")).astype(x.dtype)
         for name, x in sorted(model.weights().items())
     }
     return model.with_weights(weights)
+
+
+def logits_of(model, tokens, **options):
+    return np.asarray(jax.jit(lambda w: model.with_weights(w)(tokens, **options))(model.weights()))
 
 
 def random_tokens(*shape):

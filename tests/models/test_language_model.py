@@ -181,6 +181,7 @@ def test_a_traced_prompt_outside_the_vocabulary_gives_no_token():
         (lambda m: generate(m, np.array([[2**32]]), 1), "prompt holds the id 4294967296"),
         (lambda m: generate(m, np.zeros((1, 9), int), 9), "length is 17"),
         (lambda m: generate(m, np.zeros((1, 1), int), 1, temperature=1), "key is None"),
+        (lambda m: LanguageModel(m.config, param_dtype=jnp.int8, rngs=None), "param_dtype is int8"),
         (lambda m: LanguageModel(m.config, implementation="fast", rngs=None), "implementation is 'fast'"),
         (lambda m: LanguageModel(m.config, implementation={"mlp": "xla"}, rngs=None), "maps 'mlp'"),
     ],

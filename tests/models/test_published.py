@@ -1,15 +1,17 @@
-"""Against figures measured elsewhere: the hub's GPT-2, with transformers on PyTorch, on real WikiText."""
+"""Against figures measured elsewhere: the hub's models, with transformers on PyTorch, on real WikiText."""
 
 import numpy as np
 import pytest
 from lm_support import as_flags, last_json, real_data
 
-from jax_flashattn.models import GPT2Config
+from jax_flashattn.models import GPT2Config, LlamaConfig
 from wikitext_lm import evaluate
 from wikitext_lm.batches import evaluation_windows
 from wikitext_lm.corpus import find_files
 from wikitext_lm.token_cache import load_tokens
 from wikitext_lm.tokenizer import GPT2, Tokenizer
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def test_the_hubs_parquet_holds_the_raw_files_text():
@@ -43,3 +45,21 @@ def test_gpt2s_loss_on_the_first_eight_windows(tmp_path, capsys):
     data = {"data_dir": real_data("wikitext-103-raw"), "tokenized_cache": tmp_path}
     evaluate.main(GPT2Config, as_flags(**data, model=GPT2, fp32=True, max_windows=8, batch_size=1))
     assert last_json(capsys.readouterr().out)["loss"] == pytest.approx(3.515837, abs=0.001)
+
+
+def smollm2s_loss(tmp_path, capsys, **flags):
+    data = {"data_dir": real_data("wikitext-103-raw"), "tokenized_cache": tmp_path}
+    windows = {"seq_len": 1024, "max_windows": 4, "batch_size": 1}
+    evaluate.main(LlamaConfig, as_flags(**data, **windows, model=SMOLLM2, **flags))
+    return last_json(capsys.readouterr().out)["loss"]
+
+
+@pytest.mark.slow
+def test_smollm2s_loss_on_the_first_four_windows(tmp_path, capsys):
+    assert smollm2s_loss(tmp_path, capsys, fp32=True) == pytest.approx(2.894255, abs=0.001)
+
+
+@pytest.mark.slow
+def test_smollm2s_loss_in_bfloat16(kernels, tmp_path, capsys):
+    loss = smollm2s_loss(tmp_path, capsys, bf16=True, implementation=kernels)
+    assert loss == pytest.approx(2.894255, abs=0.01)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from flax import nnx
-from lm_support import REPOSITORY, random_model, random_tokens, tiny_config, variant_cases
+from lm_support import REPOSITORY, logits_of, random_model, random_tokens, tiny_config, variant_cases
 
 from jax_flashattn import models
 from jax_flashattn.models import GPT2Config, KDAConfig, MoEConfig, generate, load_model, save_model, variants
@@ -24,10 +24,6 @@ CHINESE_SECTIONS = ["动机", "与基线的关系", "公式", "并行性约束",
 def config_class(request):
     with jax.default_matmul_precision("highest"):
         yield variants()[request.param]
-
-
-def logits_of(model, tokens, **options):
-    return np.asarray(jax.jit(lambda w: model.with_weights(w)(tokens, **options))(model.weights()))
 
 
 def read(name):
@@ -77,6 +73,20 @@ def test_stored_weights_give_the_definitions_logits(config_class, tied, tmp_path
     assert model.config == config
     expected = [getattr(lm_reference, config.model_type)(config, stored, row) for row in tokens]
     np.testing.assert_allclose(logits_of(model, tokens), expected, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["gpt2", "moe", "snkda"])
+def test_16_bit_weights_compute_as_their_values_do(model_type, tmp_path):
+    narrow = random_model(tiny_config(variants()[model_type]), param_dtype=jnp.bfloat16, implementation="xla")
+    save_model(narrow, tmp_path)
+    wide, tokens = load_model(tmp_path, implementation="xla"), random_tokens(2, 6)
+
+    for name, x in narrow.weights().items():
+        assert x.dtype == (jnp.float32 if name.endswith(("a_log", "dt_bias")) else jnp.bfloat16)
+        assert wide.weights()[name].dtype == jnp.float32
+    losses = nnx.jit(lambda *models: [model.losses(tokens, tokens)[0] for model in models])(narrow, wide)
+    np.testing.assert_allclose(*losses, atol=1e-5)
 
 
 def test_cached_decoding_equals_the_full_pass(config_class, implementation):
@@ -129,6 +139,14 @@ def test_packed_texts_equal_the_texts_alone(config_class):
         ({"num_heads": 7}, "hidden_size is 512; expected a multiple of num_heads, 7"),
         ({"num_kv_heads": 3}, "num_heads is 8; expected a multiple of num_kv_heads, 3"),
         ({"hidden_size": 24}, "is 3; expected an even number"),
+        ({"head_dim": 5}, "head_dim is 5; expected an even number"),
+        (
+            {"full_attention_layers": "6"},
+            "full_attention_layers is '6'; expected 'none', or layers from 0 to 5",
+        ),
+        ({"rope_high_freq_factor": 1}, "rope_high_freq_factor is 1; expected more than"),
+        ({"hub_type": "qwen2"}, "hub_type is 'qwen2'; expected one of none, mixtral, qwen3_moe"),
+        ({"hub_token_ids": "[2]"}, "hub_token_ids is '.2.'; expected a JSON object"),
         ({"top_k": 9}, "top_k is 9; expected at most num_experts, 8"),
     ],
 )
