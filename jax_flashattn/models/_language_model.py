@@ -178,7 +178,7 @@ class LanguageModel(nnx.Module):
             self.cache_index[...] += tokens.shape[1]
 
         # An id outside the vocabulary gives NaN rather than a neighbour's embedding.
-        x = jnp.take(self.token_embedding[...], tokens, axis=0).astype(jnp.float32)
+        x = jnp.take(_mesh.whole(self.token_embedding[...]), tokens, axis=0).astype(jnp.float32)
         if self.config.learned_positions:
             x += jnp.take(self.position_embedding[...], positions, axis=0).astype(jnp.float32)
         x = _dropout(_mesh.split_tokens(x), self.config.dropout, _fold_in(key, 0))
@@ -188,6 +188,7 @@ class LanguageModel(nnx.Module):
             plain = functools.partial(block, decode=decode)
             apply = jax.checkpoint(plain, policy=_KEEP_ATTENTION) if self.remat and not decode else plain
             x, auxiliary_loss = apply(x, segments, _fold_in(key, layer))
+            x = _mesh.split_tokens(x)  # Or XLA may gather weights that "tensor" splits, to suit the loss.
             auxiliary_losses.append(auxiliary_loss)
         return self.final_norm(x).astype(self.dtype), jnp.mean(jnp.stack(auxiliary_losses))
 

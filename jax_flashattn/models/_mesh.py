@@ -87,6 +87,11 @@ def split_tokens(x: jax.Array) -> jax.Array:
     return jax.lax.with_sharding_constraint(x, TOKEN_SPEC) if is_active() else x
 
 
+def whole(table: jax.Array) -> jax.Array:
+    """Gathers a sharded table. XLA would rather look up all devices' tokens on each, in memory that grows."""
+    return jax.lax.with_sharding_constraint(table, P()) if is_active() else table
+
+
 def on_each_device(function: Callable[..., jax.Array], shared: Any, *tokens: jax.Array | None) -> jax.Array:
     """`function(shared, *tokens)` on each device's share of arrays [B, T, ...], giving another.
 
