@@ -16,6 +16,7 @@ from .options import EvaluationOptions, GenerationOptions, default_output_dir, e
 from .scoring import Scorer, perplexity
 from .token_cache import load_split
 from .tokenizer import Tokenizer
+from .utilization import Meter, forward_flops
 
 
 def main(config_class: type[ModelConfig], argv: Sequence[str] | None = None) -> None:
@@ -55,9 +56,14 @@ def evaluate(config_class: type[ModelConfig], options: EvaluationOptions) -> dic
     print(f"path: {path}, {device.choose_dtype(options)} on {jax.devices()[0].device_kind}", flush=True)
 
     generation = _continue_prompt(model, tokenizer, options) if options.generate else {}
+    scorer.compile()
+    started = time.perf_counter()
     score = scorer(model.weights(), tokens, stride=stride, max_windows=options.max_windows)
+    speed = score.windows * seq_len / (time.perf_counter() - started)
     if not math.isfinite(score.loss):
         raise UserError(f"the loss of {source} is {score.loss}; try --fp32 or --implementation xla.")
+    meter = Meter(forward_flops(model, seq_len), options)
+    print(f"scored: {score.windows:,} windows, {meter.describe(speed)}")
     return {
         "loss": score.loss,
         "ppl": perplexity(score.loss),
@@ -72,6 +78,7 @@ def evaluate(config_class: type[ModelConfig], options: EvaluationOptions) -> dic
         "overrides": options.config_fields,
         "dtype": device.choose_dtype(options),
         "path": path,
+        **meter.record(round(speed, 1)),
         **generation,
     }
 

@@ -72,6 +72,9 @@ class ComputeOptions:
     attention_implementation: str | None = flag(None, "of attention alone", choices=_ATTENTION_PATHS)
     expert_implementation: str | None = flag(None, "of the experts' products alone", choices=_PATHS)
     kda_implementation: str | None = flag(None, "of KDA alone", choices=_PATHS)
+    peak_tflops: float | None = flag(
+        None, "of one device in 16 bits, for the MFU (default: known for A100, H100 and H200)", type=_REAL
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -148,6 +151,7 @@ class StartOptions:
         metavar="FOLDER",
     )
     autotune: bool = flag(False, "first time the step's candidate kernels on this GPU, and use the fastest")
+    profile: bool = flag(False, "first trace a few steps, and print their time by kind of kernel")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -18,7 +18,7 @@ from tqdm import tqdm
 
 from jax_flashattn.models import LanguageModel, ModelConfig, save_model
 
-from . import atomic, checkpoint, device, flags, mesh, saved_model, tuning
+from . import atomic, checkpoint, device, flags, mesh, profiling, saved_model, tuning
 from .batches import TrainingBatches
 from .checkpoint import Progress
 from .errors import UserError, as_user_error, exit_on_user_error, writing
@@ -37,6 +37,7 @@ from .scoring import Scorer, perplexity
 from .step import Recipe, State, Weights, initial_state, train_step
 from .token_cache import load_split
 from .tokenizer import BYTES, SETTINGS, Tokenizer
+from .utilization import Meter, forward_flops
 
 # With any of these changed, a step's number would no longer say what the weights have been trained on.
 _FIXED_FLAGS = ("model", "seed", "seq_len", "batch_size", "gradient_accumulation_steps")
@@ -183,6 +184,8 @@ class Trainer:
         self.step = functools.partial(train_step, self.model, make_recipe(options))
         self.lowered_step = self._lower_step()
         self.path = device.describe_path(self.lowered_step)
+        devices = self.placement.mesh.size if self.placement.mesh else 1
+        self.meter = Meter(3 * forward_flops(self.model, options.seq_len), options, devices)
 
     def _lower_step(self) -> jax.stages.Lowered:
         return self.placement.lower(self.step, self.state_shapes, self.batches[0], updates_first=True)
@@ -211,6 +214,8 @@ class Trainer:
         with self.folder.lock():
             if options.autotune:
                 self.lowered_step = self._lower_tuned_step()
+            if options.profile:
+                self._profile()
             state = self._starting_state()
             step = self._preflight() if options.preflight_compile else self.lowered_step.compile()
             with writing(self.folder.path):
@@ -277,9 +282,9 @@ class Trainer:
         record |= {
             name: float(np.mean([step[name] for step in steps])) for name in ("loss", "auxiliary_loss")
         }
-        record["tokens_per_second"] = len(steps) * self.tokens_per_step / seconds
-        self.folder.log(self.progress, record)
-        self._say(f"loss {record['loss']:.4f}, {record['tokens_per_second']:,.0f} tokens/s")
+        speed = len(steps) * self.tokens_per_step / seconds
+        self.folder.log(self.progress, record | self.meter.record(speed))
+        self._say(f"loss {record['loss']:.4f}, {self.meter.describe(speed)}")
 
     def _validate(self, state: State) -> None:
         assert self.validation_tokens is not None
@@ -340,6 +345,17 @@ class Trainer:
         print(f"preflight: compiled in {seconds:.1f} s, cached in {cache}")
         return step
 
+    def _profile(self) -> None:
+        """On new random weights, which are then dropped, so that the run is the same as without it."""
+        compiled, state = self.lowered_step.compile(), self._random_state()
+
+        def step(number: int) -> dict[str, jax.Array]:
+            nonlocal state
+            state, metrics = compiled(state, self.placement.put(self.batches[number]))
+            return metrics
+
+        profiling.profile(step, self.folder.path / "profile")
+
     def _starting_state(self) -> State:
         if self.resumption and self.resumption.checkpoint:
             print(f"resuming from {self.resumption.checkpoint}")
@@ -348,6 +364,9 @@ class Trainer:
             print(f"{self.folder.path} has no checkpoint yet; starting from step 0")
         if self.initial_weights:
             return self.placement.create(initial_state, self.placement.move(self.initial_weights))
+        return self._random_state()
+
+    def _random_state(self) -> State:
         return self.placement.create(lambda: initial_state(self.new_model(self.options.seed).weights()))
 
     def _save_model(self, state: State, folder: Path) -> None:
@@ -372,6 +391,7 @@ class Trainer:
         if best := self.progress.best():
             summary |= {"best_validation_ppl": best["validation_ppl"], "best_step": best["step"]}
         speed = float(np.median([record["tokens_per_second"] for record in steps]))
+        summary |= self.meter.record(speed)
         return summary | {
             "tokens_per_second": round(speed),
             "path": self.path,
