@@ -6,6 +6,7 @@ logits from the surprise     skda            snkda
 """
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -16,7 +17,7 @@ from flax import nnx
 from ..nnx import KimiDeltaAttention
 from ..nnx._kda import MakeLinear
 from ._config import ModelConfig, field
-from ._layers import Mixer, Runtime, SelfAttention, SwiGLU, rotary_frequencies
+from ._layers import Decoding, Mixer, Runtime, SelfAttention, SwiGLU, rotary_frequencies
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -199,8 +200,16 @@ class DeltaMixer(Mixer):
     def __init__(self, delta_attention: KimiDeltaAttention) -> None:
         self.kda = delta_attention
 
-    def __call__(self, x: jax.Array, segment_ids: jax.Array | None, decode: bool) -> jax.Array:
-        return self.kda(x, segment_ids=segment_ids, decode=decode)
+    def __call__(self, x: jax.Array, segment_ids: jax.Array | None, decode: Decoding | None) -> jax.Array:
+        if decode is None or decode.lengths is None:
+            return self.kda(x, segment_ids=segment_ids, decode=decode is not None)
+        # The padding moves in front of each row, as zeros. Those give q = k = v = 0, which leaves the state
+        # and the convolution as they start. The row's index starts below 0, so its first token is at 0.
+        padding = x.shape[1] - decode.lengths
+        roll = jax.vmap(functools.partial(jnp.roll, axis=0))
+        is_text = jnp.arange(x.shape[1], dtype=jnp.int32) >= padding[:, None]
+        self.kda.cache_index = nnx.Cache(-padding[:, None])
+        return roll(self.kda(jnp.where(is_text[..., None], roll(x, padding), 0), decode=True), -padding)
 
     def init_cache(self, batch_size: int, max_length: int) -> None:
         self.kda.init_cache((batch_size, max_length, self.kda.in_features))

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from . import _mesh
 from ._config import ModelConfig
-from ._layers import Implementation, Runtime, implementations_by_operator
+from ._layers import Decoding, Implementation, Runtime, implementations_by_operator
 from ._loss import cross_entropy
 
 _Module = TypeVar("_Module", bound=nnx.Module)
@@ -34,7 +34,7 @@ class Block(nnx.Module):
         self.feed_forward = config._make_feed_forward(runtime, rngs)
 
     def __call__(
-        self, x: jax.Array, segment_ids: jax.Array | None, key: jax.Array | None, *, decode: bool
+        self, x: jax.Array, segment_ids: jax.Array | None, key: jax.Array | None, *, decode: Decoding | None
     ) -> tuple[jax.Array, jax.Array]:
         y = self.mixer(self.mixer_norm(x).astype(self.dtype), segment_ids, decode)
         x += _dropout(y.astype(x.dtype), self.dropout, _fold_in(key, 0))
@@ -106,7 +106,7 @@ class LanguageModel(nnx.Module):
         the earlier calls since `init_cache`. A token outside the vocabulary makes its row's logits NaN.
         """
         hidden, _ = self._hidden_states(tokens, segment_ids, None, decode)
-        return self._logits(hidden)
+        return project(hidden, self._output_table())
 
     def losses(
         self,
@@ -156,14 +156,20 @@ class LanguageModel(nnx.Module):
         return model
 
     def _hidden_states(
-        self, tokens: ArrayLike, segment_ids: ArrayLike | None, key: jax.Array | None, decode: bool
+        self,
+        tokens: ArrayLike,
+        segment_ids: ArrayLike | None,
+        key: jax.Array | None,
+        decode: bool,
+        lengths: jax.Array | None = None,
     ) -> tuple[jax.Array, jax.Array]:
+        """The last norm's output [B, T, F], and the auxiliary loss. `lengths` is that of `Decoding`."""
         given = jnp.asarray(tokens)
         if given.ndim != 2 or not jnp.issubdtype(given.dtype, jnp.integer):
             raise ValueError(f"tokens is {given.dtype}{list(given.shape)}; expected int[batch, length].")
         tokens = self._token_ids(tokens)
         self._check_length(tokens.shape[1])
-        positions, segments = jnp.arange(tokens.shape[1]), None
+        positions, segments, decoding = jnp.arange(tokens.shape[1]), None, None
         if segment_ids is not None:
             if decode:
                 raise ValueError("segment_ids came with decode=True; expected one text a row when decoding.")
@@ -174,8 +180,9 @@ class LanguageModel(nnx.Module):
         if decode:
             if self.cache_index is None:
                 raise ValueError("decode=True needs a cache; call init_cache first.")
-            positions += self.cache_index[...]
-            self.cache_index[...] += tokens.shape[1]
+            decoding = Decoding(self.cache_index[...], lengths)
+            positions += decoding.start[..., None].astype(positions.dtype)
+            self.cache_index.set_value(decoding.start + (tokens.shape[1] if lengths is None else lengths))
 
         # An id outside the vocabulary gives NaN rather than a neighbour's embedding.
         x = jnp.take(self.token_embedding[...], tokens, axis=0).astype(jnp.float32)
@@ -185,7 +192,7 @@ class LanguageModel(nnx.Module):
 
         auxiliary_losses = []
         for layer, block in enumerate(self.blocks, 1):
-            plain = functools.partial(block, decode=decode)
+            plain = functools.partial(block, decode=decoding)
             apply = jax.checkpoint(plain, policy=_KEEP_ATTENTION) if self.remat and not decode else plain
             x, auxiliary_loss = apply(x, segments, _fold_in(key, layer))
             auxiliary_losses.append(auxiliary_loss)
@@ -198,10 +205,6 @@ class LanguageModel(nnx.Module):
         known = (narrow.astype(ids.dtype) == ids) & (narrow >= 0) & (narrow < self.config.vocab_size)
         return jnp.where(known, narrow, self.config.vocab_size)
 
-    def _logits(self, hidden: jax.Array) -> jax.Array:
-        table = self._output_table().astype(hidden.dtype)
-        return jnp.matmul(hidden, table.T, preferred_element_type=jnp.float32)
-
     def _output_table(self) -> jax.Array:
         return (self.token_embedding if self.config.tie_word_embeddings else self.output_embedding)[...]
 
@@ -209,6 +212,11 @@ class LanguageModel(nnx.Module):
         limit = self.config.max_position_embeddings
         if self.config.learned_positions and length > limit:
             raise ValueError(f"the length is {length}; expected at most max_position_embeddings, {limit}.")
+
+
+def project(hidden: jax.Array, table: jax.Array) -> jax.Array:
+    """The logits: [..., F], [V, F] -> float32[..., V]."""
+    return jnp.matmul(hidden, table.astype(hidden.dtype).T, preferred_element_type=jnp.float32)
 
 
 def _narrowed(module: _Module, param_dtype: DTypeLike) -> _Module:

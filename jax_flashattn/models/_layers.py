@@ -4,13 +4,15 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from .._layers import kv_cache
+from .._ops.attention.api import dot_product_attention
 from ..nnx import MultiHeadAttention
 from . import _mesh
 
@@ -49,12 +51,19 @@ def implementations_by_operator(implementation: Implementation) -> dict[str, str
     }
 
 
+class Decoding(NamedTuple):
+    """Where the tokens of a call go. All layers share it, so positions are worked out once a step."""
+
+    start: jax.Array  # int32[] or int32[B]: the tokens that the cache holds.
+    lengths: jax.Array | None  # int32[B], if the rows are padded on the right. The cache must then be empty.
+
+
 class Mixer(nnx.Module):
     """A causal layer through which positions exchange information."""
 
     @abc.abstractmethod
-    def __call__(self, x: jax.Array, segment_ids: jax.Array | None, decode: bool) -> jax.Array:
-        """[B, T, F] -> [B, T, F]. With `decode`, x continues the positions that the cache holds."""
+    def __call__(self, x: jax.Array, segment_ids: jax.Array | None, decode: Decoding | None) -> jax.Array:
+        """[B, T, F] -> [B, T, F]. With `decode`, x continues the cache, which skips its padding."""
 
     @abc.abstractmethod
     def init_cache(self, batch_size: int, max_length: int) -> None: ...
@@ -68,11 +77,15 @@ class SelfAttention(Mixer):
         self.attention = MultiHeadAttention(
             dtype=runtime.dtype, implementation=runtime.implementations["attention"], **options
         )
+        self.cached_key: Any = nnx.data(None)
+        self.cached_value: Any = nnx.data(None)
 
-    def __call__(self, x: jax.Array, segment_ids: jax.Array | None, decode: bool) -> jax.Array:
+    def __call__(self, x: jax.Array, segment_ids: jax.Array | None, decode: Decoding | None) -> jax.Array:
+        if decode is not None:
+            return self._decode(x, decode)
         # Rotated products depend on distances alone, so positions need not restart with each segment.
         rotary = functools.partial(rotate, frequencies=self.frequencies) if self.frequencies else None
-        options: dict[str, Any] = {"is_causal": True, "decode": decode, "qk_transform": rotary}
+        options: dict[str, Any] = {"is_causal": True, "qk_transform": rotary}
         if not _mesh.splits("sequence"):
             return self.attention(x, segment_ids=segment_ids, **options)
 
@@ -87,7 +100,32 @@ class SelfAttention(Mixer):
         return _mesh.on_each_device(in_ring, self.attention, x, segment_ids)
 
     def init_cache(self, batch_size: int, max_length: int) -> None:
-        self.attention.init_cache((batch_size, max_length, self.attention.in_features), self.attention.dtype)
+        shape = (batch_size, max_length, self.attention.num_kv_heads, self.attention.head_dim)
+        self.cached_key, self.cached_value = (nnx.Cache(jnp.zeros(shape, self.attention.dtype)) for _ in "kv")
+
+    def _decode(self, x: jax.Array, decode: Decoding) -> jax.Array:
+        """Unlike Flax's cache, this one has an index for each row. Later tokens overwrite a row's padding."""
+        attention, length = self.attention, x.shape[1]
+        query, key, value = attention.query(x), attention.key(x), attention.value(x)
+        if attention.query_ln is not None and attention.key_ln is not None:
+            query, key = attention.query_ln(query), attention.key_ln(key)
+        if self.frequencies:
+            positions = decode.start[..., None] + jnp.arange(length, dtype=jnp.int32)
+            query, key = (rotate(a, positions, self.frequencies) for a in (query, key))
+        query, key = query.astype(value.dtype), key.astype(value.dtype)
+
+        for name, cache, new in [("key", self.cached_key, key), ("value", self.cached_value, value)]:
+            append = functools.partial(kv_cache.append_to_cache, name)
+            cache[...] = (jax.vmap(append) if decode.start.ndim else append)(cache[...], new, decode.start)
+        options: dict[str, Any] = {
+            "is_causal": True,
+            "local_window_size": attention.local_window_size,
+            "implementation": attention.implementation,
+        }
+        if decode.lengths is None:  # Otherwise the new tokens are all there is to see.
+            key, value = self.cached_key[...], self.cached_value[...]
+            options = kv_cache.decode_options(decode.start, length, options)
+        return attention.out(dot_product_attention(query, key, value, **options))
 
 
 class SwiGLU(nnx.Module):

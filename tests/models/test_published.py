@@ -1,10 +1,11 @@
 """Against figures measured elsewhere: the hub's models, with transformers on PyTorch, on real WikiText."""
 
+import jax
 import numpy as np
 import pytest
 from lm_support import as_flags, last_json, real_data
 
-from jax_flashattn.models import GPT2Config, LlamaConfig
+from jax_flashattn.models import GPT2Config, LlamaConfig, generate, load_model
 from wikitext_lm import evaluate
 from wikitext_lm.batches import evaluation_windows
 from wikitext_lm.corpus import find_files
@@ -63,3 +64,20 @@ def test_smollm2s_loss_on_the_first_four_windows(tmp_path, capsys):
 def test_smollm2s_loss_in_bfloat16(kernels, tmp_path, capsys):
     loss = smollm2s_loss(tmp_path, capsys, bf16=True, implementation=kernels)
     assert loss == pytest.approx(2.894255, abs=0.01)
+
+
+@pytest.mark.slow
+def test_smollm2s_greedy_tokens_in_a_ragged_batch():
+    """transformers continued each prompt alone."""
+    tokenizer = Tokenizer.load(SMOLLM2)
+    continuations = {
+        "The capital of France is": (
+            " Paris. Paris is the largest city in France and the capital of the French department"
+        ),
+        "<|im_start|>user\nWhat is 2 + 2?<|im_end|>\n<|im_start|>assistant\n": (
+            "To find the sum of 2 + 2, we can use the formula"
+        ),
+    }
+    with jax.default_matmul_precision("highest"):
+        new = generate(load_model(SMOLLM2, implementation="xla"), tokenizer.encode(list(continuations)), 16)
+    assert [tokenizer.decode(row) for row in new.tolist()] == list(continuations.values())
