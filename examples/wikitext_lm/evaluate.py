@@ -11,6 +11,7 @@ import jax
 from jax_flashattn.models import LanguageModel, ModelConfig, generate
 
 from . import device, flags, saved_model
+from .batches import evaluation_windows
 from .errors import UserError, as_user_error, exit_on_user_error
 from .options import EvaluationOptions, GenerationOptions, default_output_dir, evaluation_parser
 from .scoring import Scorer, perplexity
@@ -49,8 +50,10 @@ def evaluate(config_class: type[ModelConfig], options: EvaluationOptions) -> dic
         )
     split = "validation" if options.split == "valid" or options.validation_file else options.split
     tokens = load_split(split, options, tokenizer)
-    batch_size = min(options.batch_size, options.max_windows or options.batch_size)
-    scorer = Scorer(model, batch_size, seq_len, packed=tokens.of_documents)
+    # A user's file can be far shorter than a published model's context, and padding costs as much as text.
+    width = min(seq_len, len(tokens.ids)) if tokens.of_documents else seq_len
+    windows = evaluation_windows(len(tokens.ids), width, stride)[: options.max_windows]
+    scorer = Scorer(model, min(options.batch_size, len(windows)), width, packed=tokens.of_documents)
     path = device.describe_path(scorer.lowered)
     print(f"data: {tokens}")
     print(f"path: {path}, {device.choose_dtype(options)} on {jax.devices()[0].device_kind}", flush=True)
@@ -59,10 +62,10 @@ def evaluate(config_class: type[ModelConfig], options: EvaluationOptions) -> dic
     scorer.compile()
     started = time.perf_counter()
     score = scorer(model.weights(), tokens, stride=stride, max_windows=options.max_windows)
-    speed = score.windows * seq_len / (time.perf_counter() - started)
+    speed = score.windows * width / (time.perf_counter() - started)
     if not math.isfinite(score.loss):
         raise UserError(f"the loss of {source} is {score.loss}; try --fp32 or --implementation xla.")
-    meter = Meter(forward_flops(model, seq_len), options)
+    meter = Meter(forward_flops(model, width), options)
     print(f"scored: {score.windows:,} windows, {meter.describe(speed)}")
     return {
         "loss": score.loss,

@@ -74,6 +74,14 @@ def test_a_files_loss_is_that_of_its_documents_alone(scoring):
     assert result["loss"] == pytest.approx(np.concatenate([losses[0], losses[1, :4]]).mean(), rel=1e-5)
 
 
+def test_a_short_file_is_not_padded_to_the_models_context(scoring, tmp_path, monkeypatch):
+    shapes, scorer = [], evaluate.Scorer
+    monkeypatch.setattr(evaluate, "Scorer", lambda *x, **y: shapes.append(x[1:]) or scorer(*x, **y))
+    (tmp_path / "short.txt").write_text("of a")
+    result = last_json(run(evaluate, **scoring | {"validation_file": tmp_path / "short.txt"}))
+    assert (shapes, result["targets"], result["seq_len"]) == ([(1, 5)], 4, 16)
+
+
 @pytest.mark.slow
 def test_training_starts_at_the_models_loss_and_lowers_it(scoring, finished):
     losses = validation_losses(finished)
