@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from ..nnx import GroupedDense
 from ._language_model import LanguageModel, project
+from ._layers import SelfAttention
 from ._sampling import Sampler
 
 Ids = np.ndarray | jax.Array
@@ -164,6 +165,9 @@ def _generate(
     """The new tokens, int32[B, room], of which `count` are drawn. `model` is a copy, rebuilt by `jit`."""
     batch, width = prompt.shape
     _cast_kernels(model)
+    for block in model.blocks:
+        if isinstance(block.mixer, SelfAttention):
+            block.mixer.join_projections()
     table = _cast_once(model._output_table(), model.dtype)
     model.init_cache(batch, cache_length)
 

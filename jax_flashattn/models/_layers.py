@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -79,6 +79,7 @@ class SelfAttention(Mixer):
         )
         self.cached_key: Any = nnx.data(None)
         self.cached_value: Any = nnx.data(None)
+        self.joint_kernel: Any = nnx.data(None)
 
     def __call__(self, x: jax.Array, segment_ids: jax.Array | None, decode: Decoding | None) -> jax.Array:
         if decode is not None:
@@ -103,20 +104,44 @@ class SelfAttention(Mixer):
         shape = (batch_size, max_length, self.attention.num_kv_heads, self.attention.head_dim)
         self.cached_key, self.cached_value = (nnx.Cache(jnp.zeros(shape, self.attention.dtype)) for _ in "kv")
 
+    def join_projections(self) -> None:
+        """Copies the matrices of q, k and v into one, to save two kernels at each step of decoding."""
+        layers = self.attention.query, self.attention.key, self.attention.value
+        if all(type(layer) is nnx.LinearGeneral for layer in layers):  # An adapter has to be called.
+            kernels = [layer.kernel[...].astype(self.attention.dtype) for layer in layers]
+            joint = jax.lax.collapse(jnp.concatenate(kernels, axis=1), 1)  # [F, (H + 2 Hkv) D]
+            self.joint_kernel = nnx.Param(jax.lax.optimization_barrier(joint))
+
+    def _project(self, x: jax.Array) -> list[jax.Array]:
+        attention = self.attention
+        layers = attention.query, attention.key, attention.value
+        if self.joint_kernel is None:
+            return [_as_matrix_product(layer, x) for layer in layers]
+        heads = _as_matrix_product(lambda x: x @ self.joint_kernel[...], x)
+        heads = heads.reshape(*x.shape[:2], -1, attention.head_dim)
+        parts = jnp.split(heads, [attention.num_heads, attention.num_heads + attention.num_kv_heads], axis=2)
+        return [
+            part if layer.bias is None else part + layer.bias[...].astype(part.dtype)[None, None]
+            for part, layer in zip(parts, layers, strict=True)
+        ]
+
     def _decode(self, x: jax.Array, decode: Decoding) -> jax.Array:
         """Unlike Flax's cache, this one has an index for each row. Later tokens overwrite a row's padding."""
         attention, length = self.attention, x.shape[1]
-        query, key, value = attention.query(x), attention.key(x), attention.value(x)
+        query, key, value = self._project(x)
         if attention.query_ln is not None and attention.key_ln is not None:
             query, key = attention.query_ln(query), attention.key_ln(key)
+        positions = decode.start[..., None] + jnp.arange(length, dtype=jnp.int32)
         if self.frequencies:
-            positions = decode.start[..., None] + jnp.arange(length, dtype=jnp.int32)
             query, key = (rotate(a, positions, self.frequencies) for a in (query, key))
         query, key = query.astype(value.dtype), key.astype(value.dtype)
 
         for name, cache, new in [("key", self.cached_key, key), ("value", self.cached_value, value)]:
-            append = functools.partial(kv_cache.append_to_cache, name)
-            cache[...] = (jax.vmap(append) if decode.start.ndim else append)(cache[...], new, decode.start)
+            if decode.start.size > 1:  # Only `generate` has an index for each row, and it leaves room.
+                places = jnp.arange(len(x), dtype=jnp.int32)[:, None], positions
+                cache[...] = cache[...].at[places].set(new, mode="clip", unique_indices=True)
+            else:
+                cache[...] = kv_cache.append_to_cache(name, cache[...], new, decode.start.reshape(()))
         options: dict[str, Any] = {
             "is_causal": True,
             "local_window_size": attention.local_window_size,
@@ -125,7 +150,17 @@ class SelfAttention(Mixer):
         if decode.lengths is None:  # Otherwise the new tokens are all there is to see.
             key, value = self.cached_key[...], self.cached_value[...]
             options = kv_cache.decode_options(decode.start, length, options)
-        return attention.out(dot_product_attention(query, key, value, **options))
+        return _as_matrix_product(attention.out, dot_product_attention(query, key, value, **options))
+
+
+def _as_matrix_product(layer: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """`layer(x)`, for x [B, T, ...]. A lone token is padded to 8.
+
+    Otherwise XLA's GPU backend multiplies and sums in two kernels, and writes every product to memory.
+    """
+    if x.shape[:2] != (1, 1):
+        return layer(x)
+    return layer(jnp.pad(x, [(0, 7), *[(0, 0)] * (x.ndim - 1)]))[:1]
 
 
 class SwiGLU(nnx.Module):

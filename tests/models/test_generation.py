@@ -51,6 +51,25 @@ def test_each_ragged_row_follows_its_own_full_pass(model_type, changes, implemen
         np.testing.assert_allclose(steps[np.arange(9), more], steps.max(-1), atol=tolerance)
 
 
+@pytest.mark.slow
+def test_a_lone_row_comes_out_as_in_a_batch(model):
+    with jax.default_matmul_precision("highest"):
+        np.testing.assert_array_equal(generate(model, ROWS[2:], 9), generate(model, ROWS, 9)[2:])
+
+
+@pytest.mark.slow
+def test_a_projection_that_was_replaced_is_still_called(model):
+    class Negated(nnx.LinearGeneral):
+        def __call__(self, x):
+            return -super().__call__(x)
+
+    name, adapted = "blocks.0.mixer.attention.value.kernel", nnx.clone(model)
+    adapted.blocks[0].mixer.attention.value = Negated(16, (2, 4), use_bias=False, rngs=nnx.Rngs(0))
+    expected = generate(model.with_weights(model.weights() | {name: -model.weights()[name]}), ROWS, 9)
+    assert (expected != generate(model, ROWS, 9)).any()
+    np.testing.assert_array_equal(generate(adapted.with_weights(model.weights()), ROWS, 9), expected)
+
+
 def test_padding_may_hold_any_ids(model):
     padded = np.array([[*row, *[-1, 999] * 20][:40] for row in ROWS])
     new = generate(model, padded, 9, prompt_lengths=[len(row) for row in ROWS])
