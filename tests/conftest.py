@@ -42,6 +42,14 @@ def kernels(request):
     return request.param
 
 
+@pytest.fixture(scope="module")
+def quick_compiles():
+    """For tiny models, which on a CPU spend nearly all of their time compiling. A GPU's programs stay."""
+    jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
 @pytest.fixture
 def pretend(monkeypatch):
     """`pretend(*devices)` gives this machine those GPUs, and this build every kernel or `kernels`."""

@@ -15,15 +15,15 @@ from jax_flashattn.models import GPT2Config, MoEConfig, load_model, save_model
 from wikitext_lm import evaluate, train
 from wikitext_lm.tokenizer import Tokenizer
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 HELD_OUT = ["the river", "of a", "was built in", "café"]
 
 
 @pytest.fixture(scope="module", autouse=True)
-def quickly_on_the_cpu():
-    jax.config.update("jax_disable_most_optimizations", True)
+def on_the_cpu():
     with jax.default_device(jax.devices("cpu")[0]), jax.numpy_dtype_promotion("standard"):
         yield
-    jax.config.update("jax_disable_most_optimizations", False)
 
 
 def run(script, config_class=GPT2Config, **flags):

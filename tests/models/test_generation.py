@@ -13,6 +13,8 @@ from jax_flashattn.models._sampling import Sampler
 
 ROWS = [row[:length].tolist() for row, length in zip(random_tokens(3, 7), (7, 1, 3), strict=True)]
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 RAGGED_CASES = [
     pytest.param("llama", {"sliding_window": 3, "qk_norm": True}, id="llama"),
     *(
@@ -25,6 +27,12 @@ RAGGED_CASES = [
         ]
     ),
 ]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def at_full_precision():
+    with jax.default_matmul_precision("highest"):
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -40,10 +48,9 @@ def test_each_ragged_row_follows_its_own_full_pass(model_type, changes, implemen
     dtype, spread, tolerance = (jnp.float16, 0.05, 2e-2) if kernels else (jnp.float32, 0.3, 1e-4)
     model = random_model(config, spread, dtype=dtype, implementation=implementation)
 
-    with jax.default_matmul_precision("highest"):
-        new = np.asarray(generate(model, ROWS, 9))
-        texts = [[*row, *more, *[0] * (7 - len(row))] for row, more in zip(ROWS, new, strict=True)]
-        logits = logits_of(model, np.array(texts, np.int32))
+    new = np.asarray(generate(model, ROWS, 9))
+    texts = [[*row, *more, *[0] * (7 - len(row))] for row, more in zip(ROWS, new, strict=True)]
+    logits = logits_of(model, np.array(texts, np.int32))
 
     assert len(np.unique(new)) > 3
     for row, more, row_logits in zip(ROWS, new, logits, strict=True):
@@ -53,8 +60,7 @@ def test_each_ragged_row_follows_its_own_full_pass(model_type, changes, implemen
 
 @pytest.mark.slow
 def test_a_lone_row_comes_out_as_in_a_batch(model):
-    with jax.default_matmul_precision("highest"):
-        np.testing.assert_array_equal(generate(model, ROWS[2:], 9), generate(model, ROWS, 9)[2:])
+    np.testing.assert_array_equal(generate(model, ROWS[2:], 9), generate(model, ROWS, 9)[2:])
 
 
 @pytest.mark.slow

@@ -14,6 +14,8 @@ from lm_support import logits_of, random_model, tiny_config
 
 from jax_flashattn.models import LlamaConfig, MoEConfig, load_model, save_model
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 MODELS = Path(__file__).with_name("hub_models")
 TYPES = ["llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe"]
 MISSING = object()

@@ -28,20 +28,14 @@ from jax_flashattn.models import GPT2Config, MoEConfig, load_model, variants
 from wikitext_lm import checkpoint, evaluate, train
 from wikitext_lm.scoring import Score
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 @pytest.fixture(scope="module", autouse=True)
 def on_the_cpu():
     """Only there is training bit-reproducible. Optax does not work under strict promotion."""
     with jax.default_device(jax.devices("cpu")[0]), jax.numpy_dtype_promotion("standard"):
         yield
-
-
-@pytest.fixture(scope="module", autouse=True)
-def quick_compiles():
-    """These runs spend nearly all of their time compiling."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @pytest.fixture(scope="module")

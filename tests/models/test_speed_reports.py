@@ -14,6 +14,8 @@ from jax_flashattn.models import GPT2Config, KDAConfig, LanguageModel, MoEConfig
 from wikitext_lm import profiling, train
 from wikitext_lm.utilization import forward_flops
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 
 def flops(config, seq_len=16):
     return forward_flops(nnx.eval_shape(lambda: LanguageModel(config, rngs=nnx.Rngs(0))), seq_len)
