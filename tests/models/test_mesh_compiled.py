@@ -1,6 +1,6 @@
 """The training step of a Llama 3 8B at length 8192, with sharded weights, compiled for 8 H100s.
 
-The test compiles one block. As a script, this compiles all 32, in minutes, and prints a device's memory.
+The test compiles one block. As a script, this compiles all 32, in a minute or two, and prints a device's memory.
 """
 
 import functools
@@ -63,9 +63,8 @@ def test_each_device_keeps_its_rows_its_heads_and_its_share_of_the_mlp():
 
 
 if __name__ == "__main__":
-    for data, tensor in ((8, 1), (4, 2)):
-        compiled = compile_step(32, data, tensor)
-        memory = compiled.memory_analysis()
-        state = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-        print(f"data {data}, tensor {tensor}: attention on {attention_shapes(compiled)}")
-        print(f"  {state / 1e9:.1f} GB of state, {memory.temp_size_in_bytes / 1e9:.1f} GB of temporaries")
+    compiled = compile_step(layers=32, data=8, tensor=1)
+    memory = compiled.memory_analysis()
+    state = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    print(f"attention on {attention_shapes(compiled)}")
+    print(f"{state / 1e9:.1f} GB of state, {memory.temp_size_in_bytes / 1e9:.1f} GB of temporaries")
