@@ -1,6 +1,6 @@
 """The training step of a Llama 3 8B at length 8192, with sharded weights, compiled for 8 H100s.
 
-The test compiles one block. As a script, this compiles all 32, in a minute or two, and prints a device's memory.
+The test compiles one block. As a script, this compiles all 32 and prints a device's memory.
 """
 
 import functools
