@@ -18,6 +18,8 @@ from .flags import derived_flag, flag, one_of
 from .tokenizer import GPT2
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "jax_flashattn")
+FINE_TUNING_RATE = 5e-5
+FINE_TUNING_LENGTH = 1024  # A published model's whole context can be a hundred times as long.
 
 _COUNT = flags.at_least(int, 0)
 _POSITIVE = flags.at_least(int, 1)
@@ -34,8 +36,27 @@ class DataOptions:
     data_dir: Path | None = flag(
         None, "wiki.*.raw, wiki.*.tokens or parquet files, instead of the hub's", type=flags.path
     )
+    validation_file: Path | None = flag(
+        None, "plain text, JSON Lines or parquet to score, instead of a split of WikiText", type=flags.path
+    )
+    eos_token: str | None = flag(None, "ends each document of a file (default: the tokenizer's)")
     demo: bool = flag(False, "a small model on prose that comes with Python; no network", action="store_true")
     tokenized_cache: Path = flag(CACHE / "tokens", "folder that keeps tokenised text", type=flags.path)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FineTuningOptions:
+    title: ClassVar[str] = "fine-tuning"
+
+    model: str | None = flag(
+        None,
+        "start from this saved model's folder, or name on the hub. Its config and tokenizer become the "
+        f"defaults, with --learning_rate {FINE_TUNING_RATE} and a --seq_len of at most {FINE_TUNING_LENGTH}",
+        type=flags.location,
+    )
+    train_file: Path | None = flag(
+        None, "plain text, or JSON Lines or parquet with a field 'text', instead of WikiText", type=flags.path
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,6 +72,9 @@ class ComputeOptions:
     attention_implementation: str | None = flag(None, "of attention alone", choices=_ATTENTION_PATHS)
     expert_implementation: str | None = flag(None, "of the experts' products alone", choices=_PATHS)
     kda_implementation: str | None = flag(None, "of KDA alone", choices=_PATHS)
+    peak_tflops: float | None = flag(
+        None, "of one device in 16 bits, for the MFU (default: known for A100, H100 and H200)", type=_REAL
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -63,7 +87,9 @@ class BatchOptions:
     seq_len: int = derived_flag("tokens in a row (default: max_position_embeddings)", type=_LENGTH)
     batch_size: int = flag(8, "rows in one pass through the model", type=_POSITIVE)
     gradient_accumulation_steps: int = flag(1, "passes in one step", type=_POSITIVE)
-    pack_articles: bool = flag(False, "keep attention inside each article")
+    pack_articles: bool = flag(
+        False, "keep attention inside each article or document (default with --train_file)"
+    )
     seed: int = flag(0, "of the initial weights, the batches and dropout", type=_COUNT)
 
 
@@ -83,13 +109,15 @@ class OptimiserOptions:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MeshOptions:
-    title: ClassVar[str] = "devices (a mesh of data x experts x sequence)"
+    title: ClassVar[str] = "devices (a mesh of data x experts x sequence x tensor)"
 
     data_parallel: int | None = flag(
         None, "splits rows (default: all devices that --batch_size fits)", type=_POSITIVE
     )
     expert_parallel: int = flag(1, "splits the experts, and the rows further", type=_POSITIVE)
     sequence_parallel: int = flag(1, "splits each row, with ring attention", type=_POSITIVE)
+    tensor_parallel: int = flag(1, "splits heads and the widths of MLPs", type=_POSITIVE)
+    fsdp: bool = flag(False, "shard weights and optimiser state over the devices of --data_parallel")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -123,6 +151,7 @@ class StartOptions:
         metavar="FOLDER",
     )
     autotune: bool = flag(False, "first time the step's candidate kernels on this GPU, and use the fastest")
+    profile: bool = flag(False, "first trace a few steps, and print their time by kind of kernel")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -140,6 +169,7 @@ class ProcessOptions:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainingOptions(
     DataOptions,
+    FineTuningOptions,
     ComputeOptions,
     BatchOptions,
     OptimiserOptions,
@@ -197,7 +227,7 @@ class EvaluationOptions(DataOptions, ComputeOptions, ScoringOptions, GenerationO
 def training_parser(config_class: type[ModelConfig]) -> argparse.ArgumentParser:
     return flags.make_parser(
         TrainingOptions,
-        f"Train a {config_class.model_type} language model on WikiText.",
+        f"Train a {config_class.model_type} language model on WikiText, or on your own text.",
         config_class,
         "model (vocab_size follows the tokenizer, and max_position_embeddings --seq_len, unless given)",
     )
@@ -206,7 +236,7 @@ def training_parser(config_class: type[ModelConfig]) -> argparse.ArgumentParser:
 def evaluation_parser(config_class: type[ModelConfig]) -> argparse.ArgumentParser:
     return flags.make_parser(
         EvaluationOptions,
-        f"Measure the perplexity of a {config_class.model_type} language model on WikiText.",
+        f"Measure the perplexity of a {config_class.model_type} language model on WikiText, or on a file.",
         config_class,
         "ablations (each replaces a field of the saved config)",
     )

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Self
+from typing import Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +12,16 @@ from jax.typing import ArrayLike, DTypeLike
 
 from . import _mesh
 from ._config import ModelConfig
-from ._layers import Implementation, Runtime, implementations_by_operator
+from ._layers import Decoding, Implementation, Runtime, implementations_by_operator
 from ._loss import cross_entropy
+
+_Module = TypeVar("_Module", bound=nnx.Module)
 
 # Under remat, attention's result is small to keep and, on long rows, the dearest to compute again.
 _KEEP_ATTENTION = jax.checkpoint_policies.save_only_these_names("flash_attention")
+
+# KDA's decay is exponential in these, so 16 bits would be too coarse.
+_ALWAYS_FLOAT32 = ("a_log", "dt_bias")
 
 
 class Block(nnx.Module):
@@ -29,7 +34,7 @@ class Block(nnx.Module):
         self.feed_forward = config._make_feed_forward(runtime, rngs)
 
     def __call__(
-        self, x: jax.Array, segment_ids: jax.Array | None, key: jax.Array | None, *, decode: bool
+        self, x: jax.Array, segment_ids: jax.Array | None, key: jax.Array | None, *, decode: Decoding | None
     ) -> tuple[jax.Array, jax.Array]:
         y = self.mixer(self.mixer_norm(x).astype(self.dtype), segment_ids, decode)
         x += _dropout(y.astype(x.dtype), self.dropout, _fold_in(key, 0))
@@ -38,11 +43,12 @@ class Block(nnx.Module):
 
 
 class LanguageModel(nnx.Module):
-    """A causal language model. Its weights and its residual stream are float32, whatever `dtype` is.
+    """A causal language model. Its residual stream is float32, whatever `dtype` is.
 
     Args:
         config: The variant and its sizes.
         dtype: What the layers compute in. The kernels need bfloat16 or float16.
+        param_dtype: What the weights are held in: float32, bfloat16 or float16. 16 bits suit inference.
         implementation: As for the operators, or a mapping from "attention", "grouped_matmul" and "kda"
             to that.
         remat: Whether the backward pass computes each block again instead of keeping its activations.
@@ -54,6 +60,7 @@ class LanguageModel(nnx.Module):
         config: ModelConfig,
         *,
         dtype: DTypeLike = jnp.float32,
+        param_dtype: DTypeLike = jnp.float32,
         implementation: Implementation = None,
         remat: bool = False,
         rngs: nnx.Rngs,
@@ -61,24 +68,31 @@ class LanguageModel(nnx.Module):
         self.config = config
         self.remat = remat
         self.dtype = jnp.dtype(dtype)
+        if jnp.dtype(param_dtype).name not in ("float32", "bfloat16", "float16"):
+            raise ValueError(
+                f"param_dtype is {jnp.dtype(param_dtype)}; expected float32, bfloat16 or float16."
+            )
         runtime = Runtime(self.dtype, implementations_by_operator(implementation))
 
         def table(rows: int) -> nnx.Param:
-            return nnx.Param(config._initializer()(rngs.params(), (rows, config.hidden_size), jnp.float32))
+            values = config._initializer()(rngs.params(), (rows, config.hidden_size), jnp.float32)
+            return nnx.Param(values.astype(param_dtype))
 
         self.token_embedding = table(config.vocab_size)
         if config.learned_positions:
             self.position_embedding = table(config.max_position_embeddings)
 
         def block(layer: int) -> Block:
-            make = functools.partial(Block, config, layer, runtime)
+            def make(rngs: nnx.Rngs) -> Block:
+                return _narrowed(Block(config, layer, runtime, rngs), param_dtype)
+
             # Under `jit` or `eval_shape`, each key that Flax draws costs a pass over all that has been traced
             # so far. A trace for each block keeps the total linear in the depth, and draws the same keys.
             traced = isinstance(self.token_embedding.get_value(), jax.core.Tracer)
-            return nnx.jit(lambda rngs: make(rngs))(rngs) if traced else make(rngs)
+            return nnx.jit(make)(rngs) if traced else make(rngs)
 
         self.blocks = nnx.List([block(layer) for layer in range(config.num_hidden_layers)])
-        self.final_norm = config._make_norm(rngs)
+        self.final_norm = _narrowed(config._make_norm(rngs), param_dtype)
         if not config.tie_word_embeddings:
             self.output_embedding = table(config.vocab_size)
         self.cache_index: nnx.Cache | None = nnx.data(None)
@@ -92,7 +106,7 @@ class LanguageModel(nnx.Module):
         the earlier calls since `init_cache`. A token outside the vocabulary makes its row's logits NaN.
         """
         hidden, _ = self._hidden_states(tokens, segment_ids, None, decode)
-        return self._logits(hidden)
+        return project(hidden, self._output_table())
 
     def losses(
         self,
@@ -115,7 +129,7 @@ class LanguageModel(nnx.Module):
         targets = self._token_ids(targets)
         losses = _mesh.on_each_device(
             lambda table, hidden, targets: cross_entropy(hidden, table, targets),
-            self._output_table(),
+            self._output_table().astype(jnp.float32),
             hidden,
             targets,
         )
@@ -142,14 +156,20 @@ class LanguageModel(nnx.Module):
         return model
 
     def _hidden_states(
-        self, tokens: ArrayLike, segment_ids: ArrayLike | None, key: jax.Array | None, decode: bool
+        self,
+        tokens: ArrayLike,
+        segment_ids: ArrayLike | None,
+        key: jax.Array | None,
+        decode: bool,
+        lengths: jax.Array | None = None,
     ) -> tuple[jax.Array, jax.Array]:
+        """The last norm's output [B, T, F], and the auxiliary loss. `lengths` is that of `Decoding`."""
         given = jnp.asarray(tokens)
         if given.ndim != 2 or not jnp.issubdtype(given.dtype, jnp.integer):
             raise ValueError(f"tokens is {given.dtype}{list(given.shape)}; expected int[batch, length].")
         tokens = self._token_ids(tokens)
         self._check_length(tokens.shape[1])
-        positions, segments = jnp.arange(tokens.shape[1]), None
+        positions, segments, decoding = jnp.arange(tokens.shape[1]), None, None
         if segment_ids is not None:
             if decode:
                 raise ValueError("segment_ids came with decode=True; expected one text a row when decoding.")
@@ -160,20 +180,22 @@ class LanguageModel(nnx.Module):
         if decode:
             if self.cache_index is None:
                 raise ValueError("decode=True needs a cache; call init_cache first.")
-            positions += self.cache_index[...]
-            self.cache_index[...] += tokens.shape[1]
+            decoding = Decoding(self.cache_index[...], lengths)
+            positions += decoding.start[..., None].astype(positions.dtype)
+            self.cache_index.set_value(decoding.start + (tokens.shape[1] if lengths is None else lengths))
 
         # An id outside the vocabulary gives NaN rather than a neighbour's embedding.
-        x = jnp.take(self.token_embedding[...], tokens, axis=0)
+        x = jnp.take(_mesh.whole(self.token_embedding[...]), tokens, axis=0).astype(jnp.float32)
         if self.config.learned_positions:
-            x += jnp.take(self.position_embedding[...], positions, axis=0)
+            x += jnp.take(self.position_embedding[...], positions, axis=0).astype(jnp.float32)
         x = _dropout(_mesh.split_tokens(x), self.config.dropout, _fold_in(key, 0))
 
         auxiliary_losses = []
         for layer, block in enumerate(self.blocks, 1):
-            plain = functools.partial(block, decode=decode)
+            plain = functools.partial(block, decode=decoding)
             apply = jax.checkpoint(plain, policy=_KEEP_ATTENTION) if self.remat and not decode else plain
             x, auxiliary_loss = apply(x, segments, _fold_in(key, layer))
+            x = _mesh.split_tokens(x)  # Or XLA may gather weights that "tensor" splits, to suit the loss.
             auxiliary_losses.append(auxiliary_loss)
         return self.final_norm(x).astype(self.dtype), jnp.mean(jnp.stack(auxiliary_losses))
 
@@ -184,10 +206,6 @@ class LanguageModel(nnx.Module):
         known = (narrow.astype(ids.dtype) == ids) & (narrow >= 0) & (narrow < self.config.vocab_size)
         return jnp.where(known, narrow, self.config.vocab_size)
 
-    def _logits(self, hidden: jax.Array) -> jax.Array:
-        table = self._output_table().astype(hidden.dtype)
-        return jnp.matmul(hidden, table.T, preferred_element_type=jnp.float32)
-
     def _output_table(self) -> jax.Array:
         return (self.token_embedding if self.config.tie_word_embeddings else self.output_embedding)[...]
 
@@ -195,6 +213,19 @@ class LanguageModel(nnx.Module):
         limit = self.config.max_position_embeddings
         if self.config.learned_positions and length > limit:
             raise ValueError(f"the length is {length}; expected at most max_position_embeddings, {limit}.")
+
+
+def project(hidden: jax.Array, table: jax.Array) -> jax.Array:
+    """The logits: [..., F], [V, F] -> float32[..., V]."""
+    return jnp.matmul(hidden, table.astype(hidden.dtype).T, preferred_element_type=jnp.float32)
+
+
+def _narrowed(module: _Module, param_dtype: DTypeLike) -> _Module:
+    """Weights are drawn in float32 and then rounded, so a seed gives the same model in every dtype."""
+    for path, parameter in nnx.to_flat_state(nnx.state(module, nnx.Param)):
+        if path[-1] not in _ALWAYS_FLOAT32:
+            parameter.set_value(parameter.get_value().astype(param_dtype))
+    return module
 
 
 def _name(path: tuple) -> str:

@@ -3,13 +3,16 @@
 import abc
 import dataclasses
 import functools
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
+from .._layers import kv_cache
+from .._ops.attention.api import dot_product_attention
 from ..nnx import MultiHeadAttention
 from . import _mesh
 
@@ -48,30 +51,42 @@ def implementations_by_operator(implementation: Implementation) -> dict[str, str
     }
 
 
+class Decoding(NamedTuple):
+    """Where the tokens of a call go. All layers share it, so positions are worked out once a step."""
+
+    start: jax.Array  # int32[] or int32[B]: the tokens that the cache holds.
+    lengths: jax.Array | None  # int32[B], if the rows are padded on the right. The cache must then be empty.
+
+
 class Mixer(nnx.Module):
     """A causal layer through which positions exchange information."""
 
     @abc.abstractmethod
-    def __call__(self, x: jax.Array, segment_ids: jax.Array | None, decode: bool) -> jax.Array:
-        """[B, T, F] -> [B, T, F]. With `decode`, x continues the positions that the cache holds."""
+    def __call__(self, x: jax.Array, segment_ids: jax.Array | None, decode: Decoding | None) -> jax.Array:
+        """[B, T, F] -> [B, T, F]. With `decode`, x continues the cache, which skips its padding."""
 
     @abc.abstractmethod
     def init_cache(self, batch_size: int, max_length: int) -> None: ...
 
 
 class SelfAttention(Mixer):
-    """Causal softmax attention, with rotary positions if given `rope_theta`. Other options are Flax's."""
+    """Causal softmax attention, with rotary positions if given `frequencies`. Other options are Flax's."""
 
-    def __init__(self, runtime: Runtime, *, rope_theta: float | None = None, **options: Any) -> None:
-        self.rope_theta = rope_theta
+    def __init__(self, runtime: Runtime, *, frequencies: np.ndarray | None = None, **options: Any) -> None:
+        self.frequencies = None if frequencies is None else tuple(frequencies.tolist())
         self.attention = MultiHeadAttention(
             dtype=runtime.dtype, implementation=runtime.implementations["attention"], **options
         )
+        self.cached_key: Any = nnx.data(None)
+        self.cached_value: Any = nnx.data(None)
+        self.joint_kernel: Any = nnx.data(None)
 
-    def __call__(self, x: jax.Array, segment_ids: jax.Array | None, decode: bool) -> jax.Array:
+    def __call__(self, x: jax.Array, segment_ids: jax.Array | None, decode: Decoding | None) -> jax.Array:
+        if decode is not None:
+            return self._decode(x, decode)
         # Rotated products depend on distances alone, so positions need not restart with each segment.
-        rotary = functools.partial(rotate, theta=self.rope_theta) if self.rope_theta else None
-        options: dict[str, Any] = {"is_causal": True, "decode": decode, "qk_transform": rotary}
+        rotary = functools.partial(rotate, frequencies=self.frequencies) if self.frequencies else None
+        options: dict[str, Any] = {"is_causal": True, "qk_transform": rotary}
         if not _mesh.splits("sequence"):
             return self.attention(x, segment_ids=segment_ids, **options)
 
@@ -86,15 +101,90 @@ class SelfAttention(Mixer):
         return _mesh.on_each_device(in_ring, self.attention, x, segment_ids)
 
     def init_cache(self, batch_size: int, max_length: int) -> None:
-        self.attention.init_cache((batch_size, max_length, self.attention.in_features), self.attention.dtype)
+        shape = (batch_size, max_length, self.attention.num_kv_heads, self.attention.head_dim)
+        self.cached_key, self.cached_value = (nnx.Cache(jnp.zeros(shape, self.attention.dtype)) for _ in "kv")
+
+    def join_projections(self) -> None:
+        """Copies the matrices of q, k and v into one, to save two kernels at each step of decoding."""
+        layers = self.attention.query, self.attention.key, self.attention.value
+        if all(type(layer) is nnx.LinearGeneral for layer in layers):  # An adapter has to be called.
+            kernels = [layer.kernel[...].astype(self.attention.dtype) for layer in layers]
+            joint = jax.lax.collapse(jnp.concatenate(kernels, axis=1), 1)  # [F, (H + 2 Hkv) D]
+            self.joint_kernel = nnx.Param(jax.lax.optimization_barrier(joint))
+
+    def _project(self, x: jax.Array) -> list[jax.Array]:
+        attention = self.attention
+        layers = attention.query, attention.key, attention.value
+        if self.joint_kernel is None:
+            return [_as_matrix_product(layer, x) for layer in layers]
+        heads = _as_matrix_product(lambda x: x @ self.joint_kernel[...], x)
+        heads = heads.reshape(*x.shape[:2], -1, attention.head_dim)
+        parts = jnp.split(heads, [attention.num_heads, attention.num_heads + attention.num_kv_heads], axis=2)
+        return [
+            part if layer.bias is None else part + layer.bias[...].astype(part.dtype)[None, None]
+            for part, layer in zip(parts, layers, strict=True)
+        ]
+
+    def _decode(self, x: jax.Array, decode: Decoding) -> jax.Array:
+        """Unlike Flax's cache, this one has an index for each row. Later tokens overwrite a row's padding."""
+        attention, length = self.attention, x.shape[1]
+        query, key, value = self._project(x)
+        if attention.query_ln is not None and attention.key_ln is not None:
+            query, key = attention.query_ln(query), attention.key_ln(key)
+        positions = decode.start[..., None] + jnp.arange(length, dtype=jnp.int32)
+        if self.frequencies:
+            query, key = (rotate(a, positions, self.frequencies) for a in (query, key))
+        query, key = query.astype(value.dtype), key.astype(value.dtype)
+
+        for name, cache, new in [("key", self.cached_key, key), ("value", self.cached_value, value)]:
+            if decode.start.size > 1:  # Only `generate` has an index for each row, and it leaves room.
+                places = jnp.arange(len(x), dtype=jnp.int32)[:, None], positions
+                cache[...] = cache[...].at[places].set(new, mode="clip", unique_indices=True)
+            else:
+                cache[...] = kv_cache.append_to_cache(name, cache[...], new, decode.start.reshape(()))
+        options: dict[str, Any] = {
+            "is_causal": True,
+            "local_window_size": attention.local_window_size,
+            "implementation": attention.implementation,
+        }
+        if decode.lengths is None:  # Otherwise the new tokens are all there is to see.
+            key, value = self.cached_key[...], self.cached_value[...]
+            options = kv_cache.decode_options(decode.start, length, options)
+        return _as_matrix_product(attention.out, dot_product_attention(query, key, value, **options))
 
 
-def rotate(x: jax.Array, positions: jax.Array, theta: float) -> jax.Array:
-    """Turns channels (i, i + D/2) of x [..., T, H, D] by the angle positions[t] / theta^(2i / D)."""
-    half = x.shape[-1] // 2
-    angles = positions.astype(jnp.float32)[:, None, None] * theta ** (
-        -jnp.arange(half, dtype=jnp.float32) / half
-    )
+def _as_matrix_product(layer: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """`layer(x)`, for x [B, T, ...]. A lone token is padded to 8.
+
+    Otherwise XLA's GPU backend multiplies and sums in two kernels, and writes every product to memory.
+    """
+    if x.shape[:2] != (1, 1):
+        return layer(x)
+    return layer(jnp.pad(x, [(0, 7), *[(0, 0)] * (x.ndim - 1)]))[:1]
+
+
+class SwiGLU(nnx.Module):
+    """A gated MLP. The options are those of `nnx.Linear`."""
+
+    def __init__(
+        self, features: int, width: int, *, down_kernel_init: nnx.Initializer, **options: Any
+    ) -> None:
+        self.gate, self.up = nnx.Linear(features, width, **options), nnx.Linear(features, width, **options)
+        options["kernel_init"] = down_kernel_init
+        self.down = nnx.Linear(width, features, **options)
+
+    def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return self.down(jax.nn.silu(self.gate(x)) * self.up(x)), jnp.zeros((), jnp.float32)
+
+
+def rotary_frequencies(head_dim: int, theta: float) -> np.ndarray:
+    """Radians a position, [head_dim / 2]."""
+    return float(theta) ** (-np.arange(0, head_dim, 2) / head_dim)
+
+
+def rotate(x: jax.Array, positions: jax.Array, frequencies: tuple[float, ...]) -> jax.Array:
+    """Turns channels (i, i + D/2) of x [..., T, H, D] by the angle positions[..., t] * frequencies[i]."""
+    angles = positions.astype(jnp.float32)[..., None, None] * np.array(frequencies, np.float32)
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)
