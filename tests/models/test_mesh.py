@@ -246,8 +246,8 @@ def test_a_step_gathers_no_weights_and_no_more_than_a_pool_of_tokens(flags, tmp_
     arguments = as_flags(**flags() | EVERY_AXIS | {"batch_size": 12}, output_dir=tmp_path)
     step = train.Trainer(MoEConfig, *train.parse(MoEConfig, arguments)).lowered_step
     text = step.compile({"xla_backend_optimization_level": 0}).as_text()
-    # Two devices' 3 x 8 tokens: their 16 features, and their logits for 4 experts.
-    assert set(re.findall(r"f32\[([\d,]*)\]\S* all-gather", text)) == {"48,16", "48,4"}
+    # Two devices' 3 x 8 tokens: their 16 features, and the weights of their 2 experts.
+    assert set(re.findall(r"f32\[([\d,]*)\]\S* all-gather", text)) == {"48,16", "48,2"}
     assert "collective-permute" in text
 
 
