@@ -5,7 +5,7 @@
 #     HEADER attention/forward/sm90/launch.cuh
 #     LAUNCH attention::sm90::launch_forward    a template over a type whose `kRow` is the row
 #     NAME d@key_dim@/@kind@              follows <operation>/<family>/<dtype>/ in the kernel's name
-#     FILE d@key_dim@                     rows that agree in this and the dtype are compiled together
+#     FILE d@head_dim@                    rows that agree in this and the dtype are compiled together
 #     OPTIONS --ftz=true                  for nvcc
 #     ALSO_FOR_HOPPER                     marks an sm80 table that has no sm90 counterpart
 #     ROWS "dtype   kind   key_dim"       a heading: some of the struct's fields, in its order
@@ -48,7 +48,7 @@ function(add_row columns cells)
   string(APPEND TABLE_ENTRIES "    {\"${name}\", \"${description}\", ${TABLE_ROW}{${fields}}},\n")
   set(TABLE_ENTRIES "${TABLE_ENTRIES}" PARENT_SCOPE)
 
-  # The build option counts a dimension as the next power of two.
+  # The build option, and FILE, count a dimension as the next power of two.
   set(head_dim 64)
   while("key_dim" IN_LIST columns AND head_dim LESS key_dim)
     math(EXPR head_dim "2 * ${head_dim}")

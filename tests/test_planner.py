@@ -41,8 +41,28 @@ def workspace_bytes(text):
         ((8, 4096, 4096, 16, 16, 128), {}, "d128/plain/tiled_192x80", "fused_128x64 head_splits=1"),
         ((32, 512, 512, 16, 16, 128), {}, "d128/plain/tiled_128x128", "two_kernel_128x64 head_splits=1"),
         ((1, 4096, 4096, 8, 1, 64), {"is_causal": True}, "d64/plain/tiled", "fused_128x128 head_splits=8"),
-        ((1, 4096, 4096, 8, 1, 128), {"reproducible": True}, "tiled", "two_kernel_128x64 head_splits=1"),
-        ((8, 512, 512, 8, 8, 72), {"logits_soft_cap": 30.0}, "d128/general/tiled", "d128/general/fused"),
+        ((1, 4096, 4096, 8, 1, 128), {"reproducible": True}, "tiled", "two_kernel_128x64 head_splits=4"),
+        ((8, 512, 512, 8, 8, 72), {"logits_soft_cap": 30.0}, "d128/cap/tiled", "d128/cap/fused"),
+        ((8, 512, 512, 8, 8, 72), {"logits_soft_cap": 1e6}, "d128/general/tiled", "d128/general/fused"),
+        ((8, 512, 512, 8, 8, 64), {"alibi_slopes": np.ones(8)}, "d64/terms/tiled", "d64/terms/fused"),
+        ((8, 512, 512, 8, 8, 96), {"mask": np.ones((1, 512), bool)}, "d128/mask/tiled", "d128/mask/fused"),
+        (
+            (8, 512, 512, 8, 8, 64),
+            {"mask": np.ones((1, 512), bool), "logits_soft_cap": 9.0},
+            "general",
+            "general",
+        ),
+        ((16, 1024, 1024, 16, 16, 72), {}, "d96/plain/tiled_192x96", "d96/plain/fused"),
+        ((2, 8192, 8192, 12, 12, 160), {}, "d192/plain/tiled", "d192/plain/fused"),
+        # One block holds all the keys.
+        ((256, 197, 197, 12, 12, 64), {}, "tiled_128x208", "two_kernel"),
+        # Documents keep a tile's walk short, so there is no need to split the heads.
+        (
+            (1, 32768, 32768, 32, 8, 128),
+            {"is_causal": True, "segment_ids": np.arange(32768) // 900},
+            "tiled",
+            "fused_128x64 head_splits=1",
+        ),
         ((2, 1, 65536, 32, 8, 128), {}, "decode_64x96 kv_splits=8", "fused"),
         # 136 KV heads are just more than one wave.
         ((17, 1, 16384, 32, 8, 128), {}, "decode_64x96 kv_splits=8", "fused"),

@@ -68,6 +68,13 @@ __device__ __forceinline__ void add_atomically(float* sum, float value) {
   asm volatile("red.relaxed.gpu.global.add.f32 [%0], %1;" ::"l"(sum), "f"(value) : "memory");
 }
 
+// As a predicate: around the above the compiler would branch.
+__device__ __forceinline__ void add_atomically_if(bool condition, float* sum, float value) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p red.relaxed.gpu.global.add.f32 [%0], %1; }" ::"l"(sum),
+      "f"(value), "r"(unsigned(condition)));
+}
+
 __device__ inline float quad_max(float x) {
   x = fmaxf(x, __shfl_xor_sync(kWholeWarp, x, 1));
   return fmaxf(x, __shfl_xor_sync(kWholeWarp, x, 2));

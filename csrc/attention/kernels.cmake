@@ -7,15 +7,16 @@ set(options --ftz=true --prec-div=false)
 
 # Each 64 queries of a tile take a consumer warpgroup. At dimension 64 the softmax takes longer than the products, and
 # a third consumer keeps its units busy. At 128 a third one saves a third of the loads, but its taller tile wastes more
-# at the band's edges. A lone consumer serves problems too small to give every SM a taller tile.
+# at the band's edges. A lone consumer serves problems too small to give every SM a taller tile. A block of 208 keys
+# holds all of a vision transformer's 197.
 kernel_table(attention_forward sm90 ROW attention::ForwardRow HEADER attention/forward/sm90/launch.cuh
-  LAUNCH attention::sm90::launch_forward OPTIONS ${options} FILE d@key_dim@
+  LAUNCH attention::sm90::launch_forward OPTIONS ${options} FILE d@head_dim@
   NAME d@dims@/@features@/@kind@_@tile_queries@x@block_keys@ ROWS
   "dtype   kind    features  key_dim  value_dim  tile_queries  block_keys  stages  speed  from_keys"
   "16-bit  tiled   plain       64       64        192           128         3       115      0"
   "16-bit  tiled   plain       64       64        128           128         3       100      0"
   "16-bit  tiled   plain       64       64        128           208         2        95      0"
-  "16-bit  tiled   plain       96       96        192            96         3       112      0"
+  "16-bit  tiled   plain       96       96        192            96         3       120      0"
   "16-bit  tiled   plain       96       96        128           128         2       100      0"
   "16-bit  tiled   plain      128      128        192            80         2       105   1024"
   "16-bit  tiled   plain      128      128        128           128         2       100      0"
@@ -30,6 +31,7 @@ kernel_table(attention_forward sm90 ROW attention::ForwardRow HEADER attention/f
   "16-bit  tiled   mask       256      256        128            64         2       100      0"
   "16-bit  tiled   cap        128      128        128           128         2       100      0"
   "16-bit  tiled   cap        256      256        128            80         2       100      0"
+  "16-bit  tiled   terms       64       64        192            96         3       110      0"
   "16-bit  tiled   terms       64       64        128           128         3       100      0"
   "16-bit  tiled   terms      128      128        128           128         2       100      0"
   "16-bit  tiled   general     64       64        128           128         3       100      0"
@@ -42,14 +44,14 @@ kernel_table(attention_forward sm90 ROW attention::ForwardRow HEADER attention/f
 # The dK and dV kernel of a two-kernel row has the registers and shared memory that dQ takes in a fused one. At
 # 192 and 128, dK and dV leave no registers for dQ, so there is no fused row.
 kernel_table(attention_backward sm90 ROW attention::BackwardRow HEADER attention/backward/sm90/launch.cuh
-  LAUNCH attention::sm90::launch_backward OPTIONS ${options} FILE d@key_dim@
+  LAUNCH attention::sm90::launch_backward OPTIONS ${options} FILE d@head_dim@
   NAME d@dims@/@features@/@kind@_@tile_keys@x@block_queries@ ROWS
   "dtype   kind        features  key_dim  value_dim  tile_keys  block_queries  stages  d_out_stages  pairs_ahead"
   "16-bit  fused       plain       64       64        128        128            2       2             2"
   "16-bit  fused       plain       96       96        128         64            2       2             8"
   "16-bit  fused       plain      128      128        128         64            2       2             8"
-  "16-bit  fused       plain      192      192        128         48            2       1             6"
   "16-bit  fused       plain      192      192        128         64            2       1             8"
+  "16-bit  fused       plain      192      192        128         48            2       1             6"
   "16-bit  fused       plain      256      256        128         48            2       1             2"
   "16-bit  fused       dropout     64       64        128         96            2       2             2"
   "16-bit  fused       dropout    128      128        128         64            2       2             2"
@@ -58,7 +60,7 @@ kernel_table(attention_backward sm90 ROW attention::BackwardRow HEADER attention
   "16-bit  fused       mask       256      256        128         48            2       1             2"
   "16-bit  fused       cap        128      128        128         64            2       2             1"
   "16-bit  fused       cap        256      256        128         48            2       1             2"
-  "16-bit  fused       terms       64       64        128         96            2       2             2"
+  "16-bit  fused       terms       64       64        128        128            2       2             0"
   "16-bit  fused       terms      128      128        128         64            2       2             2"
   "16-bit  fused       general     64       64        128         64            2       2             2"
   "16-bit  fused       general    128      128        128         48            2       2             0"
@@ -74,7 +76,7 @@ kernel_table(attention_backward sm90 ROW attention::BackwardRow HEADER attention
 
 # Here the general kernels serve dropout too.
 kernel_table(attention_forward sm80 ROW attention::ForwardRow HEADER attention/forward/sm80/launch.cuh
-  LAUNCH attention::sm80::launch_forward OPTIONS ${options} FILE d@key_dim@
+  LAUNCH attention::sm80::launch_forward OPTIONS ${options} FILE d@head_dim@
   NAME d@dims@/@features@/@kind@_@tile_queries@x@block_keys@ ROWS
   "dtype   kind    features  key_dim  value_dim  tile_queries  block_keys  warps"
   "16-bit  tiled   plain       64       64        128           128         4"
@@ -88,7 +90,7 @@ kernel_table(attention_forward sm80 ROW attention::ForwardRow HEADER attention/f
   "16-bit  decode  general    256      256         64            32         4")
 
 kernel_table(attention_backward sm80 ROW attention::BackwardRow HEADER attention/backward/sm80/launch.cuh
-  LAUNCH attention::sm80::launch_backward OPTIONS ${options} FILE d@key_dim@
+  LAUNCH attention::sm80::launch_backward OPTIONS ${options} FILE d@head_dim@
   NAME d@dims@/@features@/@kind@_@tile_keys@x@block_queries@ ROWS
   "dtype   kind   features  key_dim  value_dim  tile_keys  block_queries  warps  strip_queries"
   "16-bit  fused  plain       64       64        128         64            4      16"

@@ -23,8 +23,12 @@ JFA_HOST_DEVICE constexpr bool includes(Features features, Features part) {
   return features == part || features == Features::kGeneral || part == Features::kPlain;
 }
 
-// The caps that a cap kernel takes. It folds them into its exponents, which extreme ones would overflow.
-constexpr float kSmallestFastCap = 1, kLargestFastCap = 256;
+// The caps and scales that a cap kernel takes. It folds them into its exponents and its polynomial, which
+// extreme ones would drive out of float32's range.
+constexpr float kLargestFastCap = 256;
+constexpr bool is_fast_cap(float cap, float scale) {
+  return 1 <= cap && cap <= kLargestFastCap && 1e-3f <= scale && scale <= 1e3f;
+}
 
 constexpr int kMaxBatchAxes = 6;
 

@@ -22,8 +22,7 @@ inline Features needed_features(const Problem& p, bool makes_d_bias = false) {
   });
   if (p.has_mask()) need(kMask);
   if (p.bias.data) need(p.bias.query_stride == 0 && !makes_d_bias ? kTerms : kGeneral);
-  if (p.soft_cap != 0)
-    need(kSmallestFastCap <= p.soft_cap && p.soft_cap <= kLargestFastCap ? kCap : kGeneral);
+  if (p.soft_cap != 0) need(is_fast_cap(p.soft_cap, p.scale) ? kCap : kGeneral);
   return needed;
 }
 
@@ -137,14 +136,17 @@ inline double head_split_cost(const BackwardParams& params, const BackwardRow& r
   const double undivided_waves =
       double(p.batch) * p.kv_heads * BackwardSchedule::count_positions(p, row.tile_keys) / ctas;
   const double waves = undivided_waves * splits, heads = p.heads_per_kv / splits;
-  const double typical = heads * double(typical_keys(p)) * p.queries / p.keys;
+  // Documents in long packed rows seldom exceed this, and so neither does a tile's walk.
+  constexpr int kLongDocument = 4096;
+  const int longest_walk = p.query_segments ? smaller(p.queries, kLongDocument) : p.queries;
+  const double typical = heads * double(typical_keys(p)) * longest_walk / p.keys;
   double cost;
   if (is_banded(p)) {
     cost = std::ceil(waves) * (typical + heads * row.tile_keys);
     if (row.kind == BackwardRow::Kind::kFused) cost *= 1 + kSlowdownPerHead * (heads - 1);
   } else if (p.has_uneven_tiles()) {
     // While the longest tile runs, the other SMs take the short ones, and lose no time.
-    const double longest = heads * p.queries, rest = larger(waves * typical - longest, 0.0);
+    const double longest = heads * longest_walk, rest = larger(waves * typical - longest, 0.0);
     cost = longest + rest + kIdleShare * smaller(rest, longest);
   } else {
     cost = std::ceil(waves) * typical;

@@ -138,7 +138,7 @@ struct BackwardWorkspace {
             head_splits,
             tiles,
             divide_up(p.queries, row.block_queries),
-            tiles >= kFewestSortedPositions && !params.reproducible};
+            p.has_mask() && tiles >= kFewestSortedPositions && !params.reproducible};
   }
 };
 

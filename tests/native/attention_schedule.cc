@@ -1,5 +1,6 @@
 // Checks attention's bands, tile schedules and lists of blocks against brute force on seeded random problems.
 // Prints how many visible pairs it checked.
+#include <algorithm>
 #include <array>
 #include <cstdio>
 #include <cstdlib>
@@ -102,6 +103,8 @@ std::vector<SegmentRange> find_segment_ranges(const Problem& p, const Schedule& 
                                             : Range{std::min(own.begin, range.columns.begin),
                                                     std::max(own.end, range.columns.end)};
     }
+    range.is_uniform =
+        std::ranges::all_of(range.common, [&](Range common) { return common.contains(range.columns); });
     segment_ranges.push_back(range);
     if (!range.columns.empty()) ++(range.has_gaps ? ranges_with_gaps : whole_ranges);
   }
@@ -133,7 +136,9 @@ struct Prepared {
       }
       if (length == 0) entries[length++] = make_hidden_entry(tile, schedule.block_columns);
       CHECK(length < lists.capacity);
-      if (lists.longest_first) lists.longest_first[list] = lists.positions - 1 - list % lists.positions;
+    }
+    for (int list = 0; lists.longest_first && list < lists.sets() * lists.positions; ++list) {
+      lists.longest_first[list] = lists.positions - 1 - list % lists.positions;
     }
     if (lists.tail_heads) *lists.tail_heads = between(0, 9);
     const SegmentRange* first = ranges.data();
@@ -186,9 +191,8 @@ class Tally {
 template <int Columns, bool RowsAreKeys>
 void use_row(const Problem& p, const BlockLists& lists, const Tile& tile, int query_head, int row,
              Range unmasked, Tally& tally) {
-  auto block = BlockWalk<Columns, true>::start(tile);
-  for (int left = tile.blocks; left > 0; --left) {
-    block = block.next(lists);
+  auto block = BlockWalk<Columns, true>::first(tile, lists);
+  for (int left = tile.blocks; left > 0; --left, block = block.next(lists)) {
     if (RowsAreKeys)
       CHECK((block.first_column() + tile.slot_shift) % 8 == 0 && block.first_column() + tile.slot_shift >= 0);
     const bool on_edge = !unmasked.contains(block.columns());

@@ -96,7 +96,7 @@ cudaError_t launch_prepare(const BackwardParams& params, const BackwardSchedule&
     const int64_t size = int64_t{p.batch} * p.heads() * params.d_relative_bias_copies * (2 * p.radius + 1);
     JFA_RETURN_IF_ERROR(cudaMemsetAsync(params.d_relative_bias, 0, size * sizeof(float), stream));
   }
-  JFA_RETURN_IF_ERROR(launch_find_segment_ranges(p, schedule, workspace.segment_ranges, stream));
+  JFA_RETURN_IF_ERROR(launch_find_segment_ranges(p, schedule, workspace, stream));
   return launch(prepare_backward<typename Config::Element, Config::kKeyDim, Config::kValueDim, Order>,
                 {SlotSpan::count(p), kSpanThreads}, stream, params, workspace,
                 Range{upkeep.zeroed_heads.begin * query_heads, upkeep.zeroed_heads.end * query_heads});

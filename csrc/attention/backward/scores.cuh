@@ -56,7 +56,7 @@ class BackwardScores {
   }
 
   // What is still to be multiplied in after that.
-  __device__ float scale() const { return softmax_scale<Which>(block_.problem); }
+  __device__ float scale() const { return includes(Which, Features::kTerms) ? 1 : block_.problem.scale; }
 
   // For scores from which the offsets have been subtracted.
   template <class Lse>
@@ -75,7 +75,8 @@ class BackwardScores {
     // Only a sink can lift a row max so far above the cap, and it then takes all the weight.
     static_assert(2 * kLargestFastCap <= kMaxFoldedRowMax);
     if (has_offsets) products.for_each([&](float, int r, int c) { visible_.hide_if(offsets(c) != 0, r, c); });
-    const float to_argument = __fdividef(block_.problem.scale, scale()), to_log2 = scale() * kLog2E;
+    const float cap = block_.problem.soft_cap, to_argument = __fdividef(block_.problem.scale, cap),
+                to_log2 = cap * kLog2E;
     auto weigh = [&](auto capped) {
       float weights[2];
       products.for_each([&](float& product, int r, int c) {
@@ -85,7 +86,7 @@ class BackwardScores {
         if (c % 2) packed.words[c / 2 * 2 + r] = pack_pair<Element>(weights[0], weights[1]);
       });
     };
-    if (!on_edge_ && !has_offsets && are_all_small(products, to_argument)) {
+    if (!on_edge_ && !has_offsets && are_all_small(largest_magnitudes(products), to_argument)) {
       return weigh([](float x, int, int) { return small_tanh(x); });
     }
     weigh([&](float x, int r, int c) {
@@ -99,7 +100,8 @@ class BackwardScores {
   template <class Delta, class Dropout>
   __device__ __forceinline__ void to_d_scores(Fragment<Queries>& d, Fragment<Queries>& weights,
                                               const Delta& delta, const Dropout& dropout,
-                                              const BackwardParams& params) const {
+                                              const BackwardParams& params,
+                                              RelativeBiasGradient& d_relative_bias, bool ends_head) const {
     if (dropout.is_on()) {
       const float gain = dropout_gain<DropoutUse::kAlways>(block_.problem);
       dropout.for_each([&](bool kept, int r, int c) {
@@ -110,7 +112,13 @@ class BackwardScores {
       d.for_each([&](float& d_weight, int r, int c) { d_weight = weights(r, c) * (d_weight - delta(c)); });
     }
     if constexpr (includes(Which, Features::kTerms)) {
-      if (params.d_relative_bias) add_to_relative_bias_gradient(params, block_, d);
+      if (params.d_relative_bias) {
+        // A general kernel has no registers to keep the distances, or to carry sums from step to step.
+        RelativeBias<Queries, true> bias = terms_.relative_bias();
+        if constexpr (kGeneral) bias.load(block_);
+        d_relative_bias.add(params, block_, bias, d);
+        if (kGeneral || ends_head) d_relative_bias.flush(params, block_);
+      }
     }
     if constexpr (kGeneral) {
       if (params.d_bias.data) add_to_bias_gradient(params.d_bias, block_, visible_, d);

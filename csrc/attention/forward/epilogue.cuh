@@ -23,12 +23,14 @@ struct ForwardRows {
   int kv_splits;
 
   __device__ int query(int row) const {
-    return kDecode ? (warp * kWarpRows + row) / params.problem.heads_per_kv
-                   : tile.first_row + warp * kWarpRows + row;
+    return kDecode ? index(row) / params.problem.heads_per_kv : index(row);
   }
   __device__ int query_head(int row) const {
-    return kDecode ? (warp * kWarpRows + row) % params.problem.heads_per_kv : tile.query_heads.begin;
+    return kDecode ? index(row) % params.problem.heads_per_kv : tile.query_heads.begin;
   }
+  // A decode tile starts at row 0. Reading that from shared memory keeps ptxas from computing every option's
+  // addresses ahead of the main loop, where they would need too many registers.
+  __device__ int index(int row) const { return tile.first_row + warp * kWarpRows + row; }
   __device__ bool exists(int row) const { return unsigned(query(row)) < params.problem.queries; }
   __device__ bool is_partial() const { return kDecode && kv_splits > 1; }
 

@@ -112,7 +112,7 @@ struct QueryPosition {
   int query_head;
 
   JFA_HOST_DEVICE static QueryPosition first(const Tile& tile, const BlockLists& lists) {
-    return {BlockWalk<Queries, Masks>::start(tile).next(lists), tile.query_heads.begin};
+    return {BlockWalk<Queries, Masks>::first(tile, lists), tile.query_heads.begin};
   }
   JFA_HOST_DEVICE QueryPosition next(Range query_heads, const BlockLists& lists) const {
     return query_head + 1 < query_heads.end ? QueryPosition{block, query_head + 1}

@@ -14,11 +14,11 @@ struct BlockLists {
   int batches, kv_heads, groups;  // The axes of the sets. Each is whole or 1.
   int positions, capacity;
 
-  // All null without a mask. An entry is twice a block's first column, plus 1 if the block is partial.
+  // Null without a mask. An entry is twice a block's first column, plus 1 if the block is partial.
   int* entries;  // [sets, positions, capacity]
-  int* lengths;  // [sets, positions]
-  // These two are also null where the tiles keep their order.
-  int* longest_first;  // [sets, positions]: the positions, sorted by the length of their lists.
+  // Tiles that only segments make uneven have no entries, but may be sorted too.
+  int* lengths;        // [sets, positions]
+  int* longest_first;  // [sets, positions]: the positions by length. Null where the tiles keep their order.
   int* tail_heads;     // How many heads TileOrder must interleave at the end, for the longest tile's sake.
 
   BlockLists(WorkspaceCursor& cursor, const Problem& p, int query_head_groups, int positions, int blocks,
@@ -31,8 +31,8 @@ struct BlockLists {
     kv_heads = mask.kv_head_stride ? p.kv_heads : 1;
     groups = mask.query_head_stride ? query_head_groups : 1;
 
-    const int64_t lists = p.has_mask() ? int64_t{sets()} * positions : 0;
-    entries = cursor.take<int>(lists * capacity);
+    const int64_t lists = p.has_mask() || (sorted && p.query_segments) ? int64_t{sets()} * positions : 0;
+    entries = cursor.take<int>(p.has_mask() ? lists * capacity : 0);
     lengths = cursor.take<int>(lists);
     longest_first = cursor.take<int>(sorted ? lists : 0);
     tail_heads = cursor.take<int>(sorted && lists > 0);
@@ -96,9 +96,9 @@ struct BlockWalk {
   int entry;       // Without masks, just the first column.
   int next_entry;  // An index into BlockLists::entries.
 
-  // Before the first block.
-  JFA_HOST_DEVICE static BlockWalk start(const Tile& tile) {
-    return {tile.columns_end * (1 + Masks), Masks ? tile.first_entry : 0};
+  JFA_HOST_DEVICE static BlockWalk first(const Tile& tile, const BlockLists& lists) {
+    if (Masks && lists.entries) return {tile.first_entry, tile.next_entry};
+    return {(tile.columns_end - Columns) * (1 + Masks), 0};
   }
 
   JFA_HOST_DEVICE BlockWalk next(const BlockLists& lists) const {
@@ -116,21 +116,30 @@ template <Features Which, class Schedule, class Workspace>
 JFA_HOST_DEVICE void find_tile(Tile& tile, const Problem& problem, const Schedule& schedule,
                                const Workspace& workspace, int index) {
   const BlockLists& lists = workspace.block_lists;
-  const bool listed = includes(Which, Features::kMask) && lists.entries,
-             sorted = listed && lists.longest_first;
+  const bool listed = includes(Which, Features::kMask) && lists.entries;
   TileOrder order = schedule.order;
-  if (sorted) order.tail_interleaved = clamped(*lists.tail_heads, order.tail_interleaved, order.heads);
-  TilePlace place = schedule.place(problem, order.at(index));
-  const int first_list = listed ? lists.set_of(problem, place) * lists.positions : 0;
+  if (listed && lists.tail_heads)
+    order.tail_interleaved = clamped(*lists.tail_heads, order.tail_interleaved, order.heads);
+  const TileOrder::Place at = order.at(index);
+  TilePlace place = schedule.place(problem, at);
+  // Only the last heads need their long tiles first. Elsewhere, neighbours share more in L2.
+  const bool sorted = (listed || !Schedule::kRowsAreKeys) && lists.longest_first &&
+                      at.head >= order.heads - order.tail_interleaved;
+  const int first_list = listed || sorted ? lists.set_of(problem, place) * lists.positions : 0;
   if (sorted) place.position = lists.longest_first[first_list + place.position];
 
   tile = schedule.tile(problem, workspace.segment_ranges, place);
   if (listed) {
-    tile.blocks = lists.lengths[first_list + place.position];
-    tile.first_entry = (first_list + place.position) * lists.capacity;
+    const int list = first_list + place.position;
+    tile.blocks = lists.lengths[list];
+    tile.first_entry = lists.entries[list * lists.capacity];
+    tile.next_entry = list * lists.capacity + 1;
     tile.mask_start = tile.start_in(problem.mask.blocks, problem);
   }
-  if (includes(Which, Features::kTerms)) tile.bias_start = tile.start_in(problem.bias, problem);
+  if (includes(Which, Features::kTerms)) {
+    tile.bias_start = tile.start_in(problem.bias, problem);
+    tile.query_offset = clamped(query_offset(problem, tile.batch), -(1 << 30), 1 << 30);
+  }
 }
 
 }  // namespace jfa::attention

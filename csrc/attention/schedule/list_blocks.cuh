@@ -12,6 +12,8 @@ template <class Schedule>
 static __global__ void __launch_bounds__(kListThreads)
     list_blocks(const __grid_constant__ Problem problem, const Schedule schedule,
                 const SegmentRange* segment_ranges, const BlockLists lists) {
+  cutlass::arch::launch_dependent_grids();
+  cutlass::arch::wait_on_dependent_grids();
   __shared__ int kept_by_warp[kListThreads / kWarpThreads];
   Tile tile = schedule.tile(problem, segment_ranges, lists.place_of(problem, blockIdx.x));
   tile.mask_start = tile.start_in(problem.mask.blocks, problem);
@@ -39,6 +41,8 @@ static __global__ void __launch_bounds__(kListThreads)
 // TileOrder's heads it takes to give every CTA a tile of one position.
 static __global__ void __launch_bounds__(kListThreads)
     sort_lists(const BlockLists lists, float heads_at_once) {
+  cutlass::arch::launch_dependent_grids();
+  cutlass::arch::wait_on_dependent_grids();
   const unsigned list = (blockIdx.x * kListThreads + threadIdx.x) / kWarpThreads;
   if (list >= lists.sets() * lists.positions) return;
   const int position = list % lists.positions, first_list = list - position, length = lists.lengths[list];
@@ -59,19 +63,24 @@ static __global__ void __launch_bounds__(kListThreads)
   }
 }
 
-// Before the kernel whose tiles `schedule` describes, and after its segment ranges. `ctas` run at once.
-template <class Schedule, class Workspace>
+// Before the kernel whose tiles `schedule` describes, and after its segment ranges. It has `ctas` at once.
+template <class Config, class Schedule, class Workspace>
 static cudaError_t launch_list_blocks(Problem& problem, const Schedule& schedule, const Workspace& workspace,
-                                      int ctas, cudaStream_t stream) {
-  if (!problem.has_mask()) return cudaSuccess;
+                                      int ctas, bool overlaps_previous, cudaStream_t stream) {
   const BlockLists& lists = workspace.block_lists;
   const int count = lists.sets() * lists.positions;
-  JFA_RETURN_IF_ERROR(launch_pack_mask<Schedule::kRowsAreKeys>(problem, workspace.packed_mask, stream));
-  JFA_RETURN_IF_ERROR(launch(list_blocks<Schedule>, {count, kListThreads}, stream, problem, schedule,
-                             static_cast<const SegmentRange*>(workspace.segment_ranges), lists));
+  if constexpr (Config::kMasks) {
+    if (problem.has_mask()) {
+      JFA_RETURN_IF_ERROR(launch_pack_mask<Schedule::kRowsAreKeys>(problem, workspace.packed_mask, stream));
+      JFA_RETURN_IF_ERROR(launch(list_blocks<Schedule>, {count, kListThreads, 0, overlaps_previous}, stream,
+                                 problem, schedule,
+                                 static_cast<const SegmentRange*>(workspace.segment_ranges), lists));
+    }
+  }
   if (!lists.longest_first) return cudaSuccess;
-  return launch(sort_lists, {divide_up(count, kListThreads / kWarpThreads), kListThreads}, stream, lists,
-                float(ctas) * lists.positions / schedule.order.tiles_per_head);
+  return launch(sort_lists,
+                {divide_up(count, kListThreads / kWarpThreads), kListThreads, 0, overlaps_previous}, stream,
+                lists, float(ctas) * lists.positions / schedule.order.tiles_per_head);
 }
 
 }  // namespace jfa::attention

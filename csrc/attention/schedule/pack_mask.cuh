@@ -1,6 +1,8 @@
 // Turns a dense mask into a BlockMask in the workspace, with a bitmap of its own for each partial block.
 #pragma once
 
+#include <cutlass/arch/grid_dependency_control.h>
+
 #include "arch/fragment.cuh"
 #include "attention/workspace.h"
 #include "runtime/launch.h"
@@ -13,6 +15,7 @@ constexpr int kPackThreads = 256;
 template <bool RowsAreKeys>
 static __global__ void __launch_bounds__(kPackThreads)
     pack_mask(const uint8_t* __restrict__ dense, const PackedMask packed) {
+  cutlass::arch::launch_dependent_grids();
   constexpr int kSize = BlockMask::kSize, kWarps = kPackThreads / kWarpThreads;
   __shared__ bool pairs[kSize][kSize + 4];  // [query, key]. The padding spreads a column over the banks.
 

@@ -1,6 +1,8 @@
 // Finds, for each tile, the columns that its segment ids can match, so that the main kernels skip the others.
 #pragma once
 
+#include <cutlass/arch/grid_dependency_control.h>
+
 #include <climits>
 
 #include "arch/fragment.cuh"
@@ -9,7 +11,7 @@
 
 namespace jfa::attention {
 
-constexpr int kFewestSegmentThreads = 256, kMostSegmentThreads = 1024;
+constexpr int kFewestSegmentThreads = 256, kMostSegmentThreads = 512;
 static_assert(kFewestSegmentThreads >= 64 * kMaxConsumers, "A thread takes a row.");
 
 // A run of equal ids among a tile's rows, and the runs of that id among the columns.
@@ -21,21 +23,24 @@ struct SegmentRuns {
 // Notes where runs of the segments' ids begin and end among `columns`. By a whole CTA.
 __device__ inline void find_runs(const int32_t* ids, Range columns, SegmentRuns* segments,
                                  int segment_count) {
-  constexpr int kBatch = 8;  // Loads in flight.
-  for (int first = columns.begin + threadIdx.x; first <= columns.end; first += kBatch * blockDim.x) {
-    int32_t before[kBatch], after[kBatch];
+  constexpr int kBatch = 16;  // Loads in flight.
+  // A warp's first lane only supplies the id before the second's.
+  const int stride = blockDim.x / kWarpThreads * (kWarpThreads - 1);
+  const int own = threadIdx.x - threadIdx.x / kWarpThreads - 1;
+  for (int first = columns.begin; first <= columns.end; first += kBatch * stride) {
+    int32_t after[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i)
+      after[i] = __ldg(ids + clamped(first + i * stride + own, columns.begin, columns.end - 1));
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      before[i] = __ldg(ids + clamped<int>(first + i * blockDim.x - 1, columns.begin, columns.end - 1));
-      after[i] = __ldg(ids + min(first + i * int(blockDim.x), columns.end - 1));
-    }
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int column = first + i * blockDim.x;
-      if (before[i] == after[i] && column != columns.begin && column != columns.end) continue;
+      const int column = first + i * stride + own;
+      const int32_t before = __shfl_up_sync(kWholeWarp, after[i], 1);
+      if (lane_index() == 0 || (before == after[i] && column != columns.begin && column != columns.end))
+        continue;
 #pragma unroll 1
       for (SegmentRuns* runs = segments; runs < segments + segment_count; ++runs) {
-        if (column > columns.begin && before[i] == runs->id) atomicMax(&runs->end, column);
+        if (column > columns.begin && before == runs->id) atomicMax(&runs->end, column);
         if (column < columns.end && after[i] == runs->id)
           atomicMin(&runs->begin, column), atomicAdd(&runs->count, 1);
       }
@@ -46,9 +51,10 @@ __device__ inline void find_runs(const int32_t* ids, Range columns, SegmentRuns*
 // One CTA per tile position and batch entry. Static, like all that both families launch: the linker would
 // otherwise keep one family's copy for both.
 template <class Schedule>
-static __global__ void __launch_bounds__(kMostSegmentThreads)
+static __global__ void __launch_bounds__(kMostSegmentThreads, 2)
     find_segment_ranges(const __grid_constant__ Problem problem, const Schedule schedule,
-                        SegmentRange* segment_ranges) {
+                        SegmentRange* segment_ranges, int* lengths) {
+  cutlass::arch::launch_dependent_grids();
   constexpr bool kRowsAreKeys = Schedule::kRowsAreKeys;
   __shared__ SegmentRuns segments[64 * kMaxConsumers];
   __shared__ int segment_count;
@@ -88,17 +94,22 @@ static __global__ void __launch_bounds__(kMostSegmentThreads)
   SegmentRange& range = segment_ranges[blockIdx.x];
   if (threadIdx.x < schedule.tile_rows) range.of_row[threadIdx.x] = {own.begin, own.end};
   if (threadIdx.x < kMaxConsumers) range.common[threadIdx.x] = common[threadIdx.x];
-  if (threadIdx.x == 0) range.columns = reached.empty() ? Range{0, 0} : reached, range.has_gaps = has_gaps;
+  if (threadIdx.x > 0) return;
+  range.columns = reached.empty() ? Range{0, 0} : reached;
+  range.is_uniform = segment_count == 1;
+  range.has_gaps = has_gaps;
+  if (lengths) lengths[blockIdx.x] = 1 + range.columns.size() / schedule.block_columns;
 }
 
-template <class Schedule>
+template <class Schedule, class Workspace>
 static cudaError_t launch_find_segment_ranges(const Problem& problem, const Schedule& schedule,
-                                              SegmentRange* segment_ranges, cudaStream_t stream) {
+                                              const Workspace& workspace, cudaStream_t stream) {
   if (!problem.query_segments) return cudaSuccess;
   const int threads =
       larger(problem.queries, problem.keys) > 8192 ? kMostSegmentThreads : kFewestSegmentThreads;
   return launch(find_segment_ranges<Schedule>, {problem.batch * schedule.positions, threads}, stream, problem,
-                schedule, segment_ranges);
+                schedule, workspace.segment_ranges,
+                problem.has_mask() ? nullptr : workspace.block_lists.lengths);
 }
 
 }  // namespace jfa::attention

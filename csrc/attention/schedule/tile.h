@@ -13,7 +13,8 @@ struct SegmentRange {
   Range columns;                                // No column outside this matches a row.
   Range common[kMaxConsumers];                  // For each 64 rows, columns that match them all.
   alignas(8) Range of_row[64 * kMaxConsumers];  // From a row's first match to its last.
-  int has_gaps;  // Some row does not match all of those, so the ids must be compared.
+  bool is_uniform;                              // All rows have the same interval.
+  bool has_gaps;  // Some row does not match all of those, so the ids must be compared.
 };
 
 // Which tile.
@@ -29,15 +30,16 @@ struct alignas(16) Tile {
   int position;       // Among the tiles of these heads.
   int first_row;      // May be negative.
   Band band;
-  const SegmentRange* segments;  // Null without segments, and when decoding.
+  const SegmentRange* segments;  // Null where `band` says as much.
   bool compare_segments;
   // Blocks count back from columns_end, so that none holds a column past its length, whatever lies there. The
   // last may start below 0, where TMA reads zeros. A tile that sees nothing has one such block.
   int columns_end, blocks;
   Range unmasked[kMaxConsumers];                 // For each 64 rows, the columns that need no mask.
   int64_t bias_start, mask_start, d_bias_start;  // Where this KV head starts in each, if the kernel reads it.
-  int first_entry;                               // With a mask, `blocks` counts the entries of BlockLists.
-  int slot_shift;                                // Backward only: from a query to its slot in the workspace.
+  int first_entry, next_entry;  // With a mask: see BlockWalk. `blocks` then counts the entries.
+  int query_offset;             // For score terms. Clamped, so that distances fit in 32 bits.
+  int slot_shift;               // Backward only: from a query to its slot in the workspace.
 
   Tile() = default;
 
@@ -67,7 +69,7 @@ struct alignas(16) Tile {
 
   JFA_HOST_DEVICE void narrow(const SegmentRange& range) {
     band.columns = band.columns & range.columns;
-    segments = &range;
+    segments = range.is_uniform ? nullptr : &range;
     compare_segments = range.has_gaps;
   }
 

@@ -31,17 +31,32 @@ __device__ __forceinline__ void for_each_pair(const Pairwise& array, int64_t sta
 // Calls f(a value of the bias's type).
 template <class F>
 __device__ __forceinline__ void with_bias_type(const Problem& problem, F f) {
-  if (problem.bias_type == DType::kFloat32) f(float{});
-  if (problem.bias_type == DType::kBfloat16) f(__nv_bfloat16{});
-  if (problem.bias_type == DType::kFloat16) f(__half{});
+  if (problem.bias_type == DType::kFloat32) return f(float{});
+  if (problem.bias_type == DType::kBfloat16) return f(__nv_bfloat16{});
+  f(__half{});
 }
 
+// Like every term, it also multiplies the scores by a factor.
 template <int Columns, bool Transposed>
-__device__ __forceinline__ void add_bias(const Block<Columns, Transposed>& block, Fragment<Columns>& logits) {
-  with_bias_type(block.problem, [&]<class T>(T) {
-    for_each_pair<T>(block.problem.bias, block.tile.bias_start, block,
-                     [&](const T* bias, int r, int c) { logits(r, c) += float(__ldg(bias)); });
-  });
+__device__ __forceinline__ void add_bias(Fragment<Columns>& scores, float factor,
+                                         const Block<Columns, Transposed>& block) {
+  const Problem& problem = block.problem;
+  auto add = [&]<class T>(T, auto to_float) {
+    for_each_pair<T>(problem.bias, block.tile.bias_start, block, [&](const T* bias, int r, int c) {
+      scores(r, c) = fmaf(scores(r, c), factor, to_float(__ldg(bias)));
+    });
+  };
+  if constexpr (Transposed || Columns > 32) {
+    with_bias_type(problem, [&]<class T>(T) { add(T{}, [](T value) { return float(value); }); });
+  } else if (problem.bias_type == DType::kFloat32) {
+    add(float{}, [](float value) { return value; });
+  } else {
+    // ptxas turns branches this short into predicates, and a third set of loads would spill registers.
+    add(uint16_t{}, [&](uint16_t bits) {
+      return problem.bias_type == DType::kFloat16 ? __half2float(__ushort_as_half(bits))
+                                                  : __uint_as_float(bits << 16);
+    });
+  }
 }
 
 // The same for a bias that all queries share, in a block of one query head. Load it while the product runs.
@@ -64,12 +79,13 @@ class KeyBias {
     });
   }
 
-  __device__ __forceinline__ void add_to(Fragment<Columns>& logits) const {
+  __device__ __forceinline__ void add_to(Fragment<Columns>& scores, float factor) const {
 #pragma unroll
     for (int c = 0; c < Columns / 4; ++c) {
       const float of_column = Transposed ? 0 : by_column_(c);
 #pragma unroll
-      for (int r = 0; r < 2; ++r) logits(r, c) += Transposed ? by_row_[r] : of_column;
+      for (int r = 0; r < 2; ++r)
+        scores(r, c) = fmaf(scores(r, c), factor, Transposed ? by_row_[r] : of_column);
     }
   }
 
@@ -84,10 +100,7 @@ __device__ __forceinline__ void add_to_bias_gradient(const Pairwise& d_bias,
                                                      const Visibility<Columns>& visible,
                                                      const Fragment<Columns>& d_logits) {
   for_each_pair<float>(d_bias, block.tile.d_bias_start, block, [&](float* sum, int r, int c) {
-    // As a predicate: around atomicAdd the compiler would branch.
-    asm volatile(
-        "{ .reg .pred p; setp.ne.u32 p, %2, 0; @p red.relaxed.gpu.global.add.f32 [%0], %1; }" ::"l"(sum),
-        "f"(d_logits(r, c)), "r"(unsigned(visible(r, c))));
+    add_atomically_if(visible(r, c), sum, d_logits(r, c));
   });
 }
 

@@ -5,102 +5,96 @@
 
 namespace jfa::attention {
 
-// The distances of a thread's pairs: the key's index minus the query's position.
-template <int Columns, bool Transposed>
-class Distances {
- public:
-  static constexpr int kSign = Transposed ? -1 : 1;  // What a step along a row adds.
-
-  __device__ explicit Distances(const Block<Columns, Transposed>& block) : radius_(block.problem.radius) {
-    // Any longer distance is beyond the radius as well.
-    constexpr int64_t kFarthest = 1 << 30;
-    const int64_t first =
-        kSign * int64_t{block.column(0) - block.rows[0]} - query_offset(block.problem, block.tile.batch);
-    first_[0] = clamped(first, -kFarthest, kFarthest);
-    first_[1] = first_[0] - kSign * (block.rows[1] - block.rows[0]);
+// scores = scores * factor + term(r, c), for a term that depends on the head and the distance alone. Within
+// one head a thread's second row repeats its first, one pair of columns on, which halves the work.
+template <bool OneHead, int Columns, class Term>
+__device__ __forceinline__ void add_by_distance(Fragment<Columns>& scores, float factor, Term term) {
+  auto add = [&](int r, int c, float value) { scores(r, c) = fmaf(scores(r, c), factor, value); };
+#pragma unroll
+  for (int c = 0; c < Columns / 4; ++c) {
+    const float first = term(0, c);
+    add(0, c, first);
+    if (OneHead && c + 2 < Columns / 4) add(1, c + 2, first);
+    if (!OneHead || c < 2) add(1, c, term(1, c));
   }
+}
 
-  __device__ int operator()(int r, int c) const { return first_[r] + kSign * (c / 2 * 8 + c % 2); }
-
-  // An index into a table of 2 radius + 1 entries.
-  __device__ unsigned entry(int distance) const { return clamped(distance + radius_, 0, 2 * radius_); }
-
-  // Whether all the warp's pairs are beyond the radius. In a long sequence, most blocks are.
-  __device__ bool are_all_far() const {
-    auto is_flat = [&](int r) { return entry((*this)(r, 0)) == entry((*this)(r, Columns / 4 - 1)); };
-    return __all_sync(kWholeWarp, is_flat(0) && is_flat(1));
-  }
-
- private:
-  int radius_, first_[2];
-};
-
-// Construct it while the product runs, since it loads what far pairs get.
+// Call load() while the product runs.
 template <int Columns, bool Transposed>
 class RelativeBias {
  public:
   __device__ __forceinline__ void load(const Block<Columns, Transposed>& block) {
-    const Distances distances(block);
-    all_far_ = distances.are_all_far();
 #pragma unroll
-    for (int r = 0; r < 2; ++r) far_[r] = __ldg(table(block, r) + distances.entry(distances(r, 0)));
+    for (int r = 0; r < 2; ++r)
+      first_distance_[r] = kSign * (block.column(0) - block.rows[r]) - block.tile.query_offset;
+    auto is_flat = [&](int r) { return entry(block, r, 0) == entry(block, r, Columns / 4 - 1); };
+    all_far_ = __all_sync(kWholeWarp, is_flat(0) && is_flat(1));
+#pragma unroll
+    for (int r = 0; r < 2; ++r) far_[r] = __ldg(table(block, r) + entry(block, r, 0));
   }
 
   template <bool OneHead>
-  __device__ __forceinline__ void add_to(Fragment<Columns>& logits,
+  __device__ __forceinline__ void add_to(Fragment<Columns>& scores, float factor,
                                          const Block<Columns, Transposed>& block) const {
-    if (all_far_) return logits.for_each([&](float& logit, int r, int) { logit += far_[r]; });
-    const Distances distances(block);
-    auto load = [&](int r, int c) { return table(block, r)[distances.entry(distances(r, c))]; };
-#pragma unroll
-    for (int c = 0; c < Columns / 4; ++c) {
-      if (c % 8 == 0) __syncwarp();  // Or ptxas would start more loads than there are registers for.
-      const float first = load(0, c);
-      logits(0, c) += first;
-      // Within one head, the second row repeats the first, one pair of columns on.
-      if (OneHead && c + 2 < Columns / 4) logits(1, c + 2) += first;
-      if (!OneHead || c < 2) logits(1, c) += load(1, c);
-    }
+    if (all_far_) return add_by_distance<false>(scores, factor, [&](int r, int) { return far_[r]; });
+    const float* tables[2] = {table(block, 0), table(block, !OneHead)};
+    asm(""
+        : "+l"(tables[0]), "+l"(tables[1]));  // Or nvcc would derive each address anew, in five instructions.
+    add_by_distance<OneHead>(scores, factor, [&](int r, int c) {
+      if (r == 0 && c % 8 == 0)
+        __syncwarp();  // Or ptxas would start more loads than there are registers for.
+      return __ldca(tables[r] + entry(block, r, c));
+    });
   }
 
+  // The key's index minus the query's position.
+  __device__ int distance(int r, int c) const { return first_distance_[r] + kSign * (c / 2 * 8 + c % 2); }
+
+  // Whether all the warp's pairs are beyond the radius. In a long sequence, most blocks are.
+  __device__ bool are_all_far() const { return all_far_; }
+
  private:
+  static constexpr int kSign = Transposed ? -1 : 1;  // What a step along a row adds.
+
   __device__ static const float* table(const Block<Columns, Transposed>& block, int r) {
     return block.problem.relative_bias + block.head(r) * (2 * block.problem.radius + 1);
   }
 
+  __device__ unsigned entry(const Block<Columns, Transposed>& block, int r, int c) const {
+    return clamped(distance(r, c) + block.problem.radius, 0, 2 * block.problem.radius);
+  }
+
+  int first_distance_[2];
   bool all_far_;
   float far_[2];
 };
 
 // Adds the sum over each diagonal of a warp's 16 keys to the gradient. No two lanes add to one entry.
-template <int Queries>
-__device__ __forceinline__ void add_to_relative_bias_gradient(const BackwardParams& params,
-                                                              const Block<Queries, true>& block,
-                                                              Fragment<Queries>& d_logits) {
-  constexpr int kPairs = Queries / 8;
-  const int radius = block.problem.radius, lane = fresh_lane_index(), quad = lane / 4, in_quad = lane % 4;
-  const unsigned strip = max(block.rows[0] - quad + kWarpRows - 1, 0) / kWarpRows;
-  float* gradient = params.d_relative_bias +
-                    (block.head(0) * params.d_relative_bias_copies + strip % params.d_relative_bias_copies) *
-                        (2 * radius + 1);
-  const Distances distances(block);
+class RelativeBiasGradient {
+ public:
+  template <int Queries>
+  __device__ __forceinline__ void add(const BackwardParams& params, const Block<Queries, true>& block,
+                                      const RelativeBias<Queries, true>& bias, Fragment<Queries>& d_logits) {
+    if (bias.are_all_far()) {
+      float sums[2] = {};
+      d_logits.for_each([&](float d_logit, int r, int) { sums[r] += d_logit; });
+#pragma unroll
+      for (int r = 0; r < 2; ++r) add_to_end(bias.distance(r, 0), block.problem.radius, sums[r]);
+      return;
+    }
 
-  float ends[2] = {};  // For the first and the last entry, which many diagonals share.
-  if (distances.are_all_far()) {
-    float sums[2] = {};
-    d_logits.for_each([&](float d_logit, int r, int) { sums[r] += d_logit; });
-    ends[0] = (distances(0, 0) < 0 ? sums[0] : 0) + (distances(1, 0) < 0 ? sums[1] : 0);
-    ends[1] = (distances(0, 0) < 0 ? 0 : sums[0]) + (distances(1, 0) < 0 ? 0 : sums[1]);
-  } else {
+    constexpr int kPairs = Queries / 8;
+    const int radius = block.problem.radius, lane = fresh_lane_index(), quad = lane / 4, in_quad = lane % 4;
+    float* gradient = own_copy(params, block);
+    __syncwarp();  // Orders this block's additions after the warp's earlier ones to the same entries.
     // A thread's second row continues the diagonals of its first, one pair of columns on. Step n takes the
     // diagonal that passes through column 8 n of the quad's first row. That crosses each later column in a
     // later quad, or, past the last quad, 8 columns earlier in one of the first.
     float earlier[2] = {};
-#pragma unroll
-    for (int n = -1; n <= kPairs; ++n) {
+    auto take_step = [&](int n) {
       float sum = 0;
 #pragma unroll
-      for (int odd = 0; odd < 2; ++odd) {
+      for (int odd = 0; odd < 2 && n <= kPairs; ++odd) {
         const float own = (0 <= n && n < kPairs ? d_logits(0, 2 * n + odd) : 0) +
                           (n + 1 < kPairs ? d_logits(1, 2 * n + 2 + odd) : 0);
         const int source = quad + 2 * in_quad + odd;
@@ -108,23 +102,56 @@ __device__ __forceinline__ void add_to_relative_bias_gradient(const BackwardPara
         sum += source < 8 ? theirs : earlier[odd];
         earlier[odd] = theirs;
       }
-      sum = quad_sum(sum);
-      const int distance = distances(0, 0) + 2 * in_quad - 8 * n;
-      if (in_quad != (n & 3)) continue;
-      if (abs(distance) < radius) add_atomically(gradient + radius + distance, sum);
-      ends[0] += distance <= -radius ? sum : 0;
-      ends[1] += distance > -radius && distance >= radius ? sum : 0;
+      return sum;
+    };
+    // Of every four steps, each thread of a quad finishes one.
+#pragma unroll
+    for (int n = -1; n <= kPairs; n += 4) {
+      const float parts[4] = {take_step(n), take_step(n + 1), take_step(n + 2), take_step(n + 3)};
+      const float sum =
+          trade_and_add(trade_and_add(parts[0], parts[1], 1), trade_and_add(parts[2], parts[3], 1), 2);
+      const int distance = bias.distance(0, 0) + 2 * in_quad - 8 * (n + in_quad);
+      const bool is_inner = abs(distance) < radius;
+      add_atomically_if(is_inner, gradient + radius + distance, sum);
+      add_to_end(distance, radius, is_inner ? 0 : sum);
     }
   }
-  // Even lanes sum the first end, and odd lanes the other.
-  float end = (lane % 2 ? ends[1] : ends[0]) + __shfl_xor_sync(kWholeWarp, lane % 2 ? ends[0] : ends[1], 1);
+
+  // Call it after the last block of a head.
+  template <int Queries>
+  __device__ __forceinline__ void flush(const BackwardParams& params, const Block<Queries, true>& block) {
+    // Even lanes sum the first end, and odd lanes the other.
+    const int lane = fresh_lane_index();
+    float end = trade_and_add(ends_[0], ends_[1], 1);
 #pragma unroll
-  for (int lanes = 2; lanes < kWarpThreads; lanes *= 2) end += __shfl_xor_sync(kWholeWarp, end, lanes);
-#pragma unroll
-  for (int side = 0; side < 2; ++side) {
-    if (lane == side && end != 0) add_atomically(gradient + side * 2 * radius, end);
-    __syncwarp();  // Orders the warp's additions to one entry.
+    for (int lanes = 2; lanes < kWarpThreads; lanes *= 2) end += __shfl_xor_sync(kWholeWarp, end, lanes);
+    if (lane < 2 && end != 0) add_atomically(own_copy(params, block) + lane * 2 * block.problem.radius, end);
+    ends_[0] = ends_[1] = 0;
   }
-}
+
+ private:
+  // Of two lanes `distance` apart, the first gets the sum of their `first`, and the other of their `second`.
+  __device__ static float trade_and_add(float first, float second, int distance) {
+    const bool is_second = threadIdx.x & distance;
+    return (is_second ? second : first) + __shfl_xor_sync(kWholeWarp, is_second ? first : second, distance);
+  }
+
+  // With a radius of 0 the ends are one entry, and the first takes all.
+  __device__ void add_to_end(int distance, int radius, float sum) {
+    const bool is_last = distance > 0 && radius > 0;
+    ends_[0] += is_last ? 0 : sum;
+    ends_[1] += is_last ? sum : 0;
+  }
+
+  template <int Queries>
+  __device__ static float* own_copy(const BackwardParams& params, const Block<Queries, true>& block) {
+    const unsigned strip = max(block.rows[0] - int(fresh_lane_index() / 4) + kWarpRows - 1, 0) / kWarpRows;
+    const int copies = params.d_relative_bias_copies;
+    return params.d_relative_bias +
+           (block.head(0) * copies + strip % copies) * (2 * block.problem.radius + 1);
+  }
+
+  float ends_[2] = {};  // For the first and the last entry, which many diagonals share.
+};
 
 }  // namespace jfa::attention

@@ -1,6 +1,7 @@
 // The soft cap's tanh. The hardware's has 11 bits, too few for a logit near a cap of 50.
 #pragma once
 
+#include "attention/params.h"
 #include "attention/score/softmax.cuh"
 
 namespace jfa::attention {
@@ -9,17 +10,23 @@ struct Tanh {
   float value, slope;
 };
 
-// Up to here, a polynomial has a relative error below 1e-6, and leaves the exponential units to the softmax.
+// Up to here, x times a polynomial in x^2 has a relative error below 1e-6, and leaves the exponential units
+// to the softmax.
 constexpr float kSmallTanhArgument = 0.5f;
 
+// tanh(unit * x) / unit. The unit folds into the coefficients.
+__device__ inline float small_tanh_in(float unit, float x) {
+  const float square = __fmul_rn(x, x), u = unit * unit;
+  return __fmul_rn(
+      x, fmaf(fmaf(fmaf(-0.04475022f * u * u * u, square, 0.13205348f * u * u), square, -0.33328158f * u),
+              square, 1));
+}
+
 __device__ inline Tanh small_tanh(float x) {
-  const float square = __fmul_rn(x, x);
-  const float ratio = fmaf(fmaf(fmaf(-0.04475022f, square, 0.13205348f), square, -0.33328158f), square, 1);
-  const float value = __fmul_rn(x, ratio);
+  const float value = small_tanh_in(1, x);
   return {value, fmaf(-value, value, 1)};
 }
 
-// The same bits as small_tanh() where that serves, so a logit does not depend on its neighbours in a block.
 __device__ inline Tanh any_tanh(float x) {
   const float sigmoid = __fdividef(1, fast_exp2(__fmul_rn(2 * kLog2E, fabsf(x))) + 1);  // Of -2 |x|.
   // 1 - tanh^2 would cancel near the cap. Saturating is free, and keeps a hidden NaN out of the gradient.
@@ -27,15 +34,34 @@ __device__ inline Tanh any_tanh(float x) {
           __saturatef(sigmoid * fmaf(-4, sigmoid, 4))};
 }
 
-// Whether small_tanh() serves all of the warp's products, which `to_argument` turns into its arguments.
+// Of this thread's products.
 template <int Columns>
-__device__ __forceinline__ bool are_all_small(Fragment<Columns>& products, float to_argument) {
-  float chains[4] = {};
-  products.for_each([&](float product, int r, int c) {
-    chains[2 * r + c % 2] = fmaxf(chains[2 * r + c % 2], fabsf(product));
-  });
-  const float largest = fmaxf(fmaxf(chains[0], chains[1]), fmaxf(chains[2], chains[3]));
-  return __all_sync(kWholeWarp, fabsf(__fmul_rn(largest, to_argument)) <= kSmallTanhArgument);
+__device__ __forceinline__ PerRow largest_magnitudes(Fragment<Columns>& products) {
+  float chains[2][2] = {};
+  products.for_each(
+      [&](float product, int r, int c) { chains[r][c % 2] = fmaxf(chains[r][c % 2], fabsf(product)); });
+  return {fmaxf(chains[0][0], chains[0][1]), fmaxf(chains[1][0], chains[1][1])};
+}
+
+// Whether small_tanh() serves all of the warp's products, which `to_argument` turns into its arguments.
+__device__ inline bool are_all_small(PerRow largest, float to_argument) {
+  return __all_sync(kWholeWarp,
+                    fmaxf(largest.values[0], largest.values[1]) * to_argument <= kSmallTanhArgument);
+}
+
+// For a cap kernel's forward pass. The results are products still, and no higher than what this returns.
+template <int Columns>
+__device__ __forceinline__ PerRow cap_products(Fragment<Columns>& products, const Problem& problem) {
+  const float to_argument = __fdividef(problem.scale, problem.soft_cap),
+              to_product = __fdividef(1, to_argument);
+  const PerRow largest = largest_magnitudes(products);
+  if (are_all_small(largest, to_argument)) {
+    products.for_each([&](float& product, int, int) { product = small_tanh_in(to_argument, product); });
+  } else {
+    products.for_each(
+        [&](float& product, int, int) { product = to_product * any_tanh(product * to_argument).value; });
+  }
+  return largest;
 }
 
 }  // namespace jfa::attention

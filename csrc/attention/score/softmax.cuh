@@ -40,6 +40,11 @@ struct RowStatistics {
   __device__ float lse() const { return sum == 0 ? INFINITY : fmaf(max - offset(), kLog2E, __log2f(sum)); }
 };
 
+// A number for each of a thread's two rows.
+struct PerRow {
+  float values[2];
+};
+
 // Weights are exp(logit - row max). Subtracting any other number gives the same softmax, so the row max is
 // updated only once a logit exceeds it by a margin (conditional rescaling, from FlashAttention-4). Most
 // blocks then need no shuffles and no correction of the output.
@@ -58,10 +63,6 @@ class OnlineSoftmax {
     row_max_[r] = sink == -INFINITY ? -FLT_MAX : sink;
     row_sum_[r] = sink == -INFINITY ? 0 : 0.25f;  // A quad has four threads.
   }
-
-  struct PerRow {
-    float values[2];
-  };
 
   // The highest of this thread's scores.
   template <int Columns>
@@ -93,9 +94,11 @@ class OnlineSoftmax {
       row_max_[r] = new_max;
       row_sum_[r] *= correction.values[r];
     }
-    if (!Logits && __any_sync(kWholeWarp, has_offset())) {
-      scores.for_each(
-          [&](float& score, int r, int) { score = subtract_offset(score, scale_, offset_of(row_max_[r])); });
+    if (__any_sync(kWholeWarp, has_offset())) {
+      scores.for_each([&](float& score, int r, int) {
+        const float offset = offset_of(row_max_[r]);
+        score = Logits ? score - offset : subtract_offset(score, scale_, offset);
+      });
     }
     return correction;
   }
@@ -105,7 +108,7 @@ class OnlineSoftmax {
   __device__ __forceinline__ void exponentiate(Fragment<Columns>& scores) {
     const float to_log2 = scale_ * kLog2E, shift[2] = {folded(0) * kLog2E, folded(1) * kLog2E};
     scores.for_each([&](float& score, int r, int) {
-      score = fast_exp2(Logits ? (score - row_max_[r]) * kLog2E : fmaf(score, to_log2, -shift[r]));
+      score = fast_exp2(fmaf(score, to_log2, -shift[r]));
       row_sum_[r] += score;  // Of this thread's columns; finish() sums over the quad.
     });
   }
@@ -117,10 +120,12 @@ class OnlineSoftmax {
   static constexpr int kMarginBits = 4;
 
   // Whether a row needs its max subtracted first. One that has seen nothing yet has nothing to subtract
-  // it from, and logits always have theirs subtracted.
+  // it from, but cannot be told from one whose logits are all the lowest float, as a bias may make them.
   __device__ bool has_offset() const {
-    auto is_huge = [](float row_max) { return fabsf(row_max) > kMaxFoldedRowMax && row_max != -FLT_MAX; };
-    return !Logits && (is_huge(row_max_[0]) || is_huge(row_max_[1]));
+    auto is_huge = [](float row_max) {
+      return fabsf(row_max) > kMaxFoldedRowMax && (Logits || row_max != -FLT_MAX);
+    };
+    return is_huge(row_max_[0]) || is_huge(row_max_[1]);
   }
   __device__ float folded(int r) const { return fabsf(row_max_[r]) > kMaxFoldedRowMax ? 0 : row_max_[r]; }
 

@@ -1,25 +1,18 @@
 // From the products Q K^T to the scores that the softmax takes. The forward and the backward pass of both
-// families share this. A kernel's features decide what a score is:
-//
-//   Features              A score is                      The softmax multiplies it by
-//   plain, dropout, mask  the product                     the scale
-//   cap                   tanh(scale * product / cap)     the cap
-//   terms, general        the logit                       1
+// families share this. In a terms or general kernel a score is the finished logit. In the others it is the
+// product, capped or not, and the softmax multiplies it by the scale.
 //
 // The backward pass must find the forward pass's logits to the bit: near -1e9, one bit is a factor of e^64.
 // So the compiler is not left to choose which products to fuse with the sum that follows.
 #pragma once
+
+#include <cuda/std/utility>
 
 #include "attention/score/bias.cuh"
 #include "attention/score/relative_bias.cuh"
 #include "attention/score/soft_cap.cuh"
 
 namespace jfa::attention {
-
-template <Features Which>
-__device__ float softmax_scale(const Problem& problem) {
-  return includes(Which, Features::kTerms) ? 1 : Which == Features::kCap ? problem.soft_cap : problem.scale;
-}
 
 // Of the products.
 template <Features Which>
@@ -34,79 +27,75 @@ __device__ float scale_of(const Problem& problem, const Tile& tile) {
 template <int Columns, bool Transposed, Features Which>
 class ScoreTerms {
   static constexpr bool kGeneral = Which == Features::kGeneral;
+  // Decoding, which is general, packs several heads into a block.
+  static constexpr bool kOneHead = Transposed || !kGeneral;
 
  public:
   __device__ __forceinline__ void load(const Block<Columns, Transposed>& block) {
-    if constexpr (!kGeneral) load_terms(block);
+    if constexpr (!includes(Which, Features::kTerms)) return;
+    scale_ = scale_of<Which>(block.problem, block.tile);
+    if constexpr (kGeneral) return;  // It has no registers to hold a term until it is needed.
+    if (block.problem.bias.data) key_bias_.load(block);
+    if (block.problem.alibi_slopes) load_alibi(block);
+    if (block.problem.relative_bias) relative_bias_.load(block);
   }
 
   // on_cap(slope, r, c) is given the cap's derivative.
   template <class OnCap>
   __device__ __forceinline__ void apply(Fragment<Columns>& scores, const Block<Columns, Transposed>& block,
                                         OnCap on_cap) {
+    if constexpr (!includes(Which, Features::kTerms)) return;
     const Problem& problem = block.problem;
-    if constexpr (kGeneral) load_terms(block);  // It has no registers to hold them earlier.
-    if constexpr (Which == Features::kCap) {
-      const float to_argument = __fdividef(problem.scale, problem.soft_cap);
-      if (are_all_small(scores, to_argument)) {
-        scores.for_each(
-            [&](float& score, int, int) { score = small_tanh(__fmul_rn(score, to_argument)).value; });
-      } else {
-        scores.for_each(
-            [&](float& score, int, int) { score = any_tanh(__fmul_rn(score, to_argument)).value; });
-      }
-    } else if constexpr (includes(Which, Features::kTerms)) {
-      scale_and_cap(scores, problem, on_cap);
-      if (problem.bias.data) {
-        if constexpr (kGeneral) {
-          add_bias(block, scores);
-        } else {
-          key_bias_.add_to(scores);
-        }
-      }
-      if (problem.alibi_slopes) add_alibi(scores);
-      if (problem.relative_bias) relative_bias_.template add_to<Transposed || !kGeneral>(scores, block);
+
+    // The first term's addition also multiplies by the scale, or by the cap.
+    float pending = scale_;
+    auto take_factor = [&] { return cuda::std::exchange(pending, 1); };
+    if (kGeneral && problem.soft_cap != 0) {
+      const float to_argument = __fdividef(scale_, problem.soft_cap);
+      scores.for_each([&](float& score, int r, int c) {
+        const Tanh tanh = any_tanh(__fmul_rn(score, to_argument));
+        score = tanh.value;
+        on_cap(tanh.slope, r, c);
+      });
+      pending = problem.soft_cap;
     }
+    if (problem.bias.data) {
+      if constexpr (kGeneral) {
+        add_bias(scores, take_factor(), block);
+      } else {
+        key_bias_.add_to(scores, take_factor());
+      }
+    }
+    if (problem.alibi_slopes) {
+      if constexpr (kGeneral) load_alibi(block);
+      add_alibi(scores, take_factor());
+    }
+    if (problem.relative_bias) {
+      if constexpr (kGeneral) relative_bias_.load(block);
+      relative_bias_.template add_to<kOneHead>(scores, take_factor(), block);
+    }
+    if (pending != 1) scores.for_each([&](float& score, int, int) { score = __fmul_rn(score, pending); });
   }
 
   __device__ __forceinline__ void apply(Fragment<Columns>& scores, const Block<Columns, Transposed>& block) {
     apply(scores, block, [](float, int, int) {});
   }
 
+  __device__ const RelativeBias<Columns, Transposed>& relative_bias() const { return relative_bias_; }
+
  private:
-  __device__ __forceinline__ void load_terms(const Block<Columns, Transposed>& block) {
-    if constexpr (!includes(Which, Features::kTerms)) return;
-    const Problem& problem = block.problem;
-    scale_ = scale_of<Which>(problem, block.tile);
-    if (!kGeneral && problem.bias.data) key_bias_.load(block);
-    if (problem.alibi_slopes) {
-      const int64_t offset = query_offset(problem, block.tile.batch);
+  __device__ __forceinline__ void load_alibi(const Block<Columns, Transposed>& block) {
+    const int offset = Transposed ? block.tile.query_offset : -block.tile.query_offset;
 #pragma unroll
-      for (int r = 0; r < 2; ++r) {
-        slopes_[r] = __ldg(problem.alibi_slopes + block.head(r));
-        distances_[r] = block.column(0) - block.rows[r] + (Transposed ? offset : -offset);
-      }
+    for (int r = 0; r < 2; ++r) {
+      slopes_[r] = __ldg(block.problem.alibi_slopes + block.head(r));
+      distances_[r] = block.column(0) - block.rows[r] + offset;
     }
-    if (problem.relative_bias) relative_bias_.load(block);
   }
 
-  template <class OnCap>
-  __device__ __forceinline__ void scale_and_cap(Fragment<Columns>& scores, const Problem& problem,
-                                                OnCap on_cap) const {
-    if (!kGeneral || problem.soft_cap == 0) {
-      return scores.for_each([&](float& score, int, int) { score = __fmul_rn(score, scale_); });
-    }
-    const float to_argument = __fdividef(scale_, problem.soft_cap);
-    scores.for_each([&](float& score, int r, int c) {
-      const Tanh tanh = any_tanh(__fmul_rn(score, to_argument));
-      score = __fmul_rn(problem.soft_cap, tanh.value);
-      on_cap(tanh.slope, r, c);
-    });
-  }
-
-  __device__ __forceinline__ void add_alibi(Fragment<Columns>& logits) const {
-    logits.for_each([&](float& logit, int r, int c) {
-      logit = fmaf(-slopes_[r], fabsf(distances_[r] + float(c / 2 * 8 + c % 2)), logit);
+  __device__ __forceinline__ void add_alibi(Fragment<Columns>& scores, float factor) const {
+    add_by_distance<kOneHead>(scores, factor, [&](int r, int c) {
+      return __fmul_rn(-slopes_[r], fabsf(distances_[r] + float(c / 2 * 8 + c % 2)));
     });
   }
 

@@ -29,6 +29,8 @@ using RowWriterFor =
     std::conditional_t<(Config::kKeyDim + Config::kValueDim <= 320), StagedRowWriter, ShufflingRowWriter>;
 
 static __global__ void zero_vectors(int4* vectors, int64_t count) {
+  cutlass::arch::wait_on_dependent_grids();  // First, so that the next kernel finds all earlier ones
+                                             // finished.
   cutlass::arch::launch_dependent_grids();
   const int64_t index = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   if (index < count) vectors[index] = {};
@@ -38,7 +40,7 @@ static __global__ void zero_vectors(int4* vectors, int64_t count) {
 // it.
 static cudaError_t launch_zero(void* first, int64_t vectors, cudaStream_t stream) {
   constexpr int kThreads = 256;
-  return launch(zero_vectors, {int(divide_up(vectors, kThreads)), kThreads}, stream,
+  return launch(zero_vectors, {int(divide_up(vectors, kThreads)), kThreads, 0, true}, stream,
                 static_cast<int4*>(first), vectors);
 }
 

@@ -169,7 +169,9 @@ class Backward {
       }
       scores.to_weights(weights[slice], lse);
       if constexpr (kMakesDk) {
-        scores.to_d_scores(d_scores[slice], weights[slice], delta, dropout, args_.params);
+        RelativeBiasGradient d_relative_bias;
+        scores.to_d_scores(d_scores[slice], weights[slice], delta, dropout, args_.params, d_relative_bias,
+                           true);
         packed_d_scores[slice].assign(d_scores[slice]);
       } else {
         dropout.apply(weights[slice]);

@@ -23,9 +23,7 @@ cudaError_t launch_backward(const BackwardParams& given, const Plan& plan, cudaS
   const auto workspace = lay_out<BackwardWorkspace>(params.workspace, params, row, head_splits);
 
   JFA_RETURN_IF_ERROR(launch_prepare<Config, kOrder>(params, schedule, {}, workspace, stream));
-  if constexpr (Config::kMasks) {
-    JFA_RETURN_IF_ERROR(launch_list_blocks(params.problem, schedule, workspace, ctas, stream));
-  }
+  JFA_RETURN_IF_ERROR(launch_list_blocks<Config>(params.problem, schedule, workspace, ctas, false, stream));
   if constexpr (Config::kKeyDim < 256) {
     JFA_RETURN_IF_ERROR(launch_attention<Backward<Entry, kAll>>({params, schedule, workspace}, stream));
   } else {

@@ -16,7 +16,10 @@ template <class Element, int Dim, Features Which>
 struct DvKernel {
   // It loads no values, which leaves shared memory for taller blocks and a staged epilogue.
   struct Config : FeatureConfig<Element, Dim, Dim, Which> {
-    static constexpr int kBlockQueries = Which == Features::kGeneral ? 48 : 64, kPairsAhead = 2;
+    static constexpr int kBlockQueries = Which == Features::kGeneral ? 48
+                                         : Dim < 256                 ? 96
+                                                                     : 64,
+                         kPairsAhead = 2;
     static constexpr int kQueryStages = 2, kDOutStages = 2;
     static constexpr bool kLoadsValues = false, kMakesDv = true;
     using RowWriter = StagedRowWriter;

@@ -15,7 +15,8 @@
 //   dq_semaphores       adder of the tile before     adder warp       (DqSemaphore, if reproducible)
 //
 // The converter takes no tiles, and waits for the kernel before this one by itself.
-// Where no shared memory is left to stage dQ, the consumers are their own adders.
+// Where shared memory has room to stage only one share of dQ, each consumer waits for the release of the
+// other's. Where it has none, the consumers are their own adders.
 #pragma once
 
 #include "attention/backward/sm90/dq_keeper.cuh"
@@ -44,30 +45,29 @@ class FusedKernel {
   static constexpr bool kDividesQueries = kAllPanels % 2;
   static constexpr int kPanels = kDividesQueries ? kAllPanels : kAllPanels / 2;
   static constexpr int kPanelQueries = kDividesQueries ? kQueries / 2 : kQueries;
-  using DScores = SharedMatrix<Element, kQueries, kTileKeys>[2];
-  using Staged = StagedDq<kPanelQueries, kPanels>[kConsumers];
+
+  template <int DqBuffers>
+  struct Layout {
+    SharedMatrix<Element, kQueries, kTileKeys> d_scores[2];
+    [[no_unique_address]] KeyTileLoads<Config> loads;  // What follows may lie in its padding.
+    Pipeline<2> d_score_pipeline;
+    OnlyIf<(DqBuffers > 0), StagedDq<kPanelQueries, kPanels, DqBuffers>> staged_dq;
+  };
+  static constexpr int kDqBuffers =
+      (sizeof(Layout<1>) <= kMaxSharedBytes) + (sizeof(Layout<2>) <= kMaxSharedBytes);
 
  public:
-  static constexpr bool kStagesDq =
-      sizeof(KeyTileLoads<Config>) + sizeof(DScores) + sizeof(Staged) < kMaxSharedBytes;
-  // DqKeeper takes 8 registers from each consumer thread, which only the narrower plain kernels can spare.
-  static constexpr bool kKeepsDq =
-      kStagesDq && Config::kFeatures == Features::kPlain && Config::kKeyDim <= 128;
+  static constexpr bool kStagesDq = kDqBuffers > 0;
+  // DqKeeper takes 8 registers from each consumer thread, which only the plain kernels can spare.
+  static constexpr bool kKeepsDq = kStagesDq && Config::kFeatures == Features::kPlain;
   static constexpr int kProducerRegisters = kKeepsDq ? 40 : 24;
   static_assert(kStagesDq || Config::kKeyDim % kWgmmaRows == 0, "Only the adder leaves out part of a panel.");
 
-  struct Shared {
-    KeyTileLoads<Config> loads;
-    DScores d_scores;
-    OnlyIf<kStagesDq, Staged> staged_dq;
-    Pipeline<2> d_score_pipeline;
-
+  struct Shared : Layout<kDqBuffers> {
     __device__ void init() {
-      loads.init(/*spare_warps=*/kStagesDq);
-      d_score_pipeline.init(kKeyTileWarps, kKeyTileWarps);
-      if constexpr (kStagesDq) {
-        for (auto& staged : staged_dq) staged.init();
-      }
+      this->loads.init(/*spare_warps=*/kStagesDq);
+      this->d_score_pipeline.init(kKeyTileWarps, kKeyTileWarps);
+      if constexpr (kStagesDq) this->staged_dq.init();
     }
   };
 
@@ -158,7 +158,7 @@ class FusedKernel {
   // Leaves them for the adder warp, or adds them to the accumulator.
   __device__ __forceinline__ void hand_over_dq(Position at) {
     if constexpr (kStagesDq) {
-      shared_.staged_dq[warp_.consumer].leave(previous_step(), warp_.warp % kWarpgroupWarps, d_query_);
+      shared_.staged_dq.leave(previous_step(), warp_.warp, d_query_);
     } else {
       if (warp_.args.params.reproducible && at.query_head == warp_.tile.query_heads.begin) {
         semaphore().wait_to_add_from(at.first_query());
@@ -190,8 +190,8 @@ class FusedKernel {
         if (ordered) semaphore.wait_to_add_from(at.first_query());
 #pragma unroll 1
         for (int consumer = 0; consumer < kConsumers; ++consumer) {
-          shared.staged_dq[consumer].add(step, dq_address(args, tile, at, consumer * kWarpgroupWarps),
-                                         accumulator(args).slice_stride(), slices_of(consumer));
+          shared.staged_dq.add(step, consumer, dq_address(args, tile, at, consumer * kWarpgroupWarps),
+                               accumulator(args).slice_stride(), slices_of(consumer));
         }
         if (ordered) semaphore.announce_added_from<kConsumers>(at.first_query() + kQueries);
       }

@@ -35,6 +35,7 @@ struct KeyTileWarp {
   const uint32_t tile_number;  // Tiles and steps are counted over the CTA's life.
   uint32_t& step_number;
   RowSeeds row_seeds;
+  RelativeBiasGradient d_relative_bias;
 
   // Calls run_tile(a KeyTileWarp) for each of the CTA's tiles.
   template <class RunTile>
@@ -81,7 +82,7 @@ struct KeyTileWarp {
 
   // P^T and dS^T. The exponentials of the first run under the product for the second.
   __device__ __forceinline__ void make_weights_and_d_scores(const Step& step, Packed& packed_weights,
-                                                            Packed& packed_d_scores) const {
+                                                            Packed& packed_d_scores) {
     Fragment<kQueries> weights, d_scores;
     loads.query_pipeline.wait(step_number);
     const QueryOffsets<kQueries> offsets(statistics().offset);
@@ -97,7 +98,9 @@ struct KeyTileWarp {
     wait_wgmma<0>(d_scores);
     if (step.last) loads.value_pipeline.release(tile_number);
     if constexpr (Loads::kOwnDOutPipeline) loads.d_out_pipeline.release(step_number);
-    scores.to_d_scores(d_scores, weights, delta, dropout, args.params);
+    const bool has_one_head = args.schedule.head_splits == args.params.problem.heads_per_kv;
+    scores.to_d_scores(d_scores, weights, delta, dropout, args.params, d_relative_bias,
+                       step.last || !has_one_head);
     packed_d_scores.assign(d_scores);
     if constexpr (!kCaps) packed_weights.assign(weights);
   }

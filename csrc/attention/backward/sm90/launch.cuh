@@ -30,10 +30,8 @@ cudaError_t launch_key_tiles(KeyTileArguments args, const Plan& plan, cudaStream
   JFA_RETURN_IF_ERROR(make_rows_map(args.key, p.key, p.batch, p.keys, p.kv_heads, p.key_dim, kTileKeys));
   JFA_RETURN_IF_ERROR(
       make_rows_map(args.value, p.value, p.batch, p.keys, p.kv_heads, p.value_dim, kTileKeys));
-  if constexpr (Config::kMasks) {
-    JFA_RETURN_IF_ERROR(
-        launch_list_blocks(args.params.problem, args.schedule, args.workspace, plan.multiprocessors, stream));
-  }
+  JFA_RETURN_IF_ERROR(launch_list_blocks<Config>(args.params.problem, args.schedule, args.workspace,
+                                                 plan.multiprocessors, true, stream));
   return launch_attention<Kernel>(args, plan.multiprocessors, true, stream);
 }
 
@@ -53,7 +51,7 @@ cudaError_t launch_dq(const BackwardParams& params, const BackwardWorkspace& wor
   JFA_RETURN_IF_ERROR(make_rows_map(args.key, p.key, p.batch, p.keys, p.kv_heads, p.key_dim, Kernel::kKeys));
   JFA_RETURN_IF_ERROR(
       make_rows_map(args.value, p.value, p.batch, p.keys, p.kv_heads, p.value_dim, Kernel::kKeys));
-  JFA_RETURN_IF_ERROR(launch_find_segment_ranges(p, schedule, workspace.segment_ranges, stream));
+  JFA_RETURN_IF_ERROR(launch_find_segment_ranges(p, schedule, workspace, stream));
   JFA_RETURN_IF_ERROR(launch_zero(workspace.claimed_dk_tiles, workspace.zeroed_vectors, stream));
   return launch_attention<Kernel>(args, plan.multiprocessors, true, stream);
 }
@@ -79,7 +77,7 @@ cudaError_t launch_backward(const BackwardParams& params, const Plan& plan, cuda
     JFA_RETURN_IF_ERROR(launch_convert_dq<Config, kOrder>(params, schedule, upkeep, workspace, true, stream));
   } else {
     JFA_RETURN_IF_ERROR(launch_dq<Entry>(params, workspace, plan, stream));
-    JFA_RETURN_IF_ERROR(launch_find_segment_ranges(p, schedule, workspace.segment_ranges, stream));
+    JFA_RETURN_IF_ERROR(launch_find_segment_ranges(p, schedule, workspace, stream));
     JFA_RETURN_IF_ERROR(launch_key_tiles<DkvKernel<Entry>>({params, schedule, {}, workspace}, plan, stream));
   }
   return launch_convert_dkv<Config>(params, schedule, workspace, true, stream);

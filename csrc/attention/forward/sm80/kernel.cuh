@@ -77,7 +77,7 @@ class Forward {
   __device__ __forceinline__ void run() {
     // The blocks go from the last to the first. None then reaches past the keys' length, where anything may
     // lie; the one that starts below key 0 is filled up with zeros, and masked.
-    Walk keys = warp_uniform(Walk::start(tile_)).next(args_.workspace.block_lists);
+    Walk keys = warp_uniform(Walk::first(tile_, args_.workspace.block_lists));
     start_copying_queries();
     start_copy<kThreads>(shared_.keys, shared_.all_keys, keys.first_column());
     start_softmax();
@@ -92,10 +92,12 @@ class Forward {
       Fragment<kKeys> scores[kSlices] = {};
       add_product<kDim>(scores, shared_.queries.rows(first_slice_ * kWarpRows), shared_.keys.rows());
 
+      // Before the barrier, or ptxas would hold the product's operands in registers all through the options.
+      if constexpr (kGeneral) to_masked_logits(scores, keys);
       finish_copies();  // The values are here, and every warp has finished with the keys.
       if (blocks_left > 1) start_copy<kThreads>(shared_.keys, shared_.all_keys, next_keys.first_column());
 
-      to_masked_logits(scores, keys);
+      if constexpr (!kGeneral) to_masked_logits(scores, keys);
       rescale_if_needed(scores);
       PackedFragment<Element, kKeys> weights[kSlices];
       to_weights(scores, weights, keys.first_column());
@@ -132,9 +134,10 @@ class Forward {
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
       const auto block = rows(first_slice_ + slice).block(keys.first_column());
-      const Visibility<kKeys> visible(block, edges);
-      ScoreTerms<kKeys, false, Config::kFeatures>().apply(scores[slice], block);
-      if (edges.any()) visible.apply(scores[slice]);
+      ScoreTerms<kKeys, false, Config::kFeatures> terms;
+      terms.load(block);
+      terms.apply(scores[slice], block);
+      if (edges.any()) Visibility<kKeys>(block, edges).apply(scores[slice]);
     }
   }
 

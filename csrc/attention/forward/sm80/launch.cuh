@@ -18,12 +18,11 @@ cudaError_t launch_forward(const ForwardParams& params, const Plan& plan, cudaSt
                                   Config::lay_out_workspace(params, plan)};
 
   if constexpr (!Config::kDecode) {
-    JFA_RETURN_IF_ERROR(launch_find_segment_ranges(p, args.schedule, args.workspace.segment_ranges, stream));
+    JFA_RETURN_IF_ERROR(launch_find_segment_ranges(p, args.schedule, args.workspace, stream));
   }
-  if constexpr (Config::kMasks) {
-    JFA_RETURN_IF_ERROR(launch_list_blocks(args.params.problem, args.schedule, args.workspace,
-                                           plan.multiprocessors * Kernel::kCtasPerMultiprocessor, stream));
-  }
+  JFA_RETURN_IF_ERROR(launch_list_blocks<Config>(args.params.problem, args.schedule, args.workspace,
+                                                 plan.multiprocessors * Kernel::kCtasPerMultiprocessor, false,
+                                                 stream));
   JFA_RETURN_IF_ERROR(launch_attention<Kernel>(args, stream));
 
   if constexpr (Config::kDecode) {

@@ -27,7 +27,7 @@ class Forward {
   using Element = typename Config::Element;
   static constexpr int kKeyDim = Config::kKeyDim, kValueDim = Config::kValueDim;
   static constexpr int kKeys = Config::kBlockKeys, kStages = Entry::kRow.stages;
-  static constexpr bool kDecode = Config::kDecode;
+  static constexpr bool kDecode = Config::kDecode, kCaps = Config::kFeatures == Features::kCap;
   using Walk = BlockWalk<kKeys, Config::kMasks>;
   using Softmax = OnlineSoftmax<Config::kMakesLogits>;
   static constexpr bool kStagesSeeds = Config::kDropout == DropoutUse::kAlways;
@@ -81,6 +81,7 @@ class Forward {
   __device__ static void produce(const Arguments& args, Shared& shared) {
     const Problem& problem = args.params.problem;
     const int query_rows = kDecode ? kWgmmaRows / problem.heads_per_kv * problem.heads_per_kv : kWgmmaRows;
+    const BlockLists& lists = args.workspace.block_lists;
     uint32_t step = 0;
     RowsAt previous;  // Values are needed one step after their keys, so they are loaded one step later.
 
@@ -88,12 +89,12 @@ class Forward {
       const Tile& tile = shared.tiles[number];
       const int blocks = tile.blocks;
       RowsAt keys{tile.batch, tile.kv_head};
-      Walk walk = Walk::start(tile);
+      Walk walk = Walk::first(tile, lists);
 #pragma unroll 1
       for (int block = 0; block < blocks; ++block, ++step, previous = keys) {
         shared.tiles.request_next_in_time(blocks - block, blocks);
-        walk = walk.next(args.workspace.block_lists);
         keys.first_row = walk.first_column();
+        walk = walk.next(lists);
         load_rows(shared.key_pipeline, shared.keys, step, args.key, keys);
         if (step > 0) load_rows(shared.value_pipeline, shared.values, step - 1, args.value, previous);
         // Last, because their stages come free last.
@@ -138,14 +139,14 @@ class Forward {
         shared_(shared),
         warp_(warp),
         consumer_(warp / kWarpgroupWarps),
-        softmax_(softmax_scale<Config::kFeatures>(args.params.problem)) {}
+        softmax_(args.params.problem.scale) {}
 
   __device__ __forceinline__ void run() {
     PingPong<kConsumers>::begin(consumer_);
     for (; shared_.tiles.wait(tile_); ++tile_) {
       const Tile& tile = shared_.tiles[tile_];
       blocks_left_ = warp_uniform(tile.blocks);
-      walk_ = warp_uniform(Walk::start(tile)).next(args_.workspace.block_lists);
+      walk_ = warp_uniform(Walk::first(tile, args_.workspace.block_lists));
       unmasked_ = warp_uniform(tile.unmasked[consumer_]);
       shared_.query_pipelines[consumer_].wait(tile_);
       take_step<true>();
@@ -190,6 +191,8 @@ class Forward {
     wait_wgmma<1>(scores);
     shared_.key_pipeline.release(step_);
     if (blocks_left_ == 0) shared_.query_pipelines[consumer_].release(tile_);
+    PerRow ceiling{};  // The cap finds it anyway, and it often spares the search for the max.
+    if constexpr (kCaps) ceiling = cap_products(scores, args_.params.problem);
     terms.apply(scores, block());
     if (edges.any()) visible.apply(scores);
     walk_ = walk_.next(args_.workspace.block_lists);
@@ -197,9 +200,12 @@ class Forward {
     // Each warp decides for itself whether to rescale, but all four must reach the same wait, so the wait
     // lies between two branches. Placed ahead of a single branch, ptxas would move it above the search for
     // the max.
-    const auto highest = softmax_.highest(scores);
-    const bool rescale = First || softmax_.needs_rescale(highest);
-    typename Softmax::PerRow correction;
+    PerRow highest, correction;
+    bool rescale = First || !kCaps || softmax_.needs_rescale(ceiling);
+    if (rescale) {
+      highest = softmax_.highest(scores);
+      rescale = First || softmax_.needs_rescale(highest);
+    }
     if (rescale) correction = softmax_.update_max(highest, scores);
     wait_wgmma<0>(out_, weights_);
     if (!First && rescale) out_.for_each([&](float& sum, int r, int) { sum *= correction.values[r]; });

@@ -24,12 +24,10 @@ cudaError_t launch_forward(const ForwardParams& params, const Plan& plan, cudaSt
       make_rows_map(args.value, p.value, p.batch, p.keys, p.kv_heads, p.value_dim, Config::kBlockKeys));
 
   if constexpr (!Config::kDecode) {
-    JFA_RETURN_IF_ERROR(launch_find_segment_ranges(p, args.schedule, args.workspace.segment_ranges, stream));
+    JFA_RETURN_IF_ERROR(launch_find_segment_ranges(p, args.schedule, args.workspace, stream));
   }
-  if constexpr (Config::kMasks) {
-    JFA_RETURN_IF_ERROR(
-        launch_list_blocks(args.params.problem, args.schedule, args.workspace, plan.multiprocessors, stream));
-  }
+  JFA_RETURN_IF_ERROR(launch_list_blocks<Config>(args.params.problem, args.schedule, args.workspace,
+                                                 plan.multiprocessors, true, stream));
   // Even tiles need no counter: each CTA strides through them.
   const bool claims_tiles = p.has_uneven_tiles() && args.schedule.order.count() > plan.multiprocessors;
   if (claims_tiles) {
