@@ -69,6 +69,15 @@ def test_one_bias_throughout_leaves_each_value_its_share(implementation):
     np.testing.assert_array_equal(as_floats(jax.grad(total)(x)), 1)
 
 
+@pytest.mark.parametrize("queries", [3, 128])
+def test_both_passes_round_a_long_distance_alike(implementation, queries):
+    """Each query's weights sum to 1, and so the values' gradients sum to the number of queries."""
+    query, key = filled(0, (1, queries, 1, 8)), filled(0, (1, 200, 1, 8))
+    options = {"alibi_slopes": np.float32([0.5]), "query_offset": 2**28 + 5, "implementation": implementation}
+    gradient = jax.grad(lambda value: jfa.dot_product_attention(query, key, value, **options).sum())(key)
+    np.testing.assert_allclose(as_floats(gradient).sum(1), queries, rtol=2**-6)
+
+
 def left_padding(length, padding, lowest=LOWEST):
     """As Hugging Face's models pass it."""
     return np.where(np.tri(length, dtype=bool) & (np.arange(length) >= padding), np.float32(0), lowest)

@@ -93,15 +93,25 @@ class ScoreTerms {
     }
   }
 
+  // Both passes must round a distance alike, so it is rounded once. Short ones are exact as floats, which is
+  // faster.
   __device__ __forceinline__ void add_alibi(Fragment<Columns>& scores, float factor) const {
-    add_by_distance<kOneHead>(scores, factor, [&](int r, int c) {
-      return __fmul_rn(-slopes_[r], fabsf(distances_[r] + float(c / 2 * 8 + c % 2)));
-    });
+    auto add = [&](auto first, auto second) {
+      add_by_distance<kOneHead>(scores, factor, [&](int r, int c) {
+        return __fmul_rn(-slopes_[r], fabsf(float((r ? second : first) + (c / 2 * 8 + c % 2))));
+      });
+    };
+    if (!kGeneral && __all_sync(kWholeWarp, abs(distances_[0]) < 1 << 23)) {
+      add(float(distances_[0]), float(distances_[1]));
+    } else {
+      add(distances_[0], distances_[1]);
+    }
   }
 
   // Left unset, those of an absent term would hold their registers all around a main loop.
   float scale_;
-  float slopes_[2] = {}, distances_[2] = {};  // ALiBi's, from each row to the thread's first column.
+  float slopes_[2] = {};
+  int distances_[2] = {};  // ALiBi's, from each row to the thread's first column.
   KeyBias<Columns, Transposed> key_bias_{};
   RelativeBias<Columns, Transposed> relative_bias_{};
 };
