@@ -30,7 +30,7 @@ def toy_planner(monkeypatch):
     monkeypatch.setattr(extension, "rows", {"toy/sm80/any": {}})
 
 
-def _kernel(operands, *, launch, factor):
+def _kernel(operands, *, launch, factor, **_):
     x = operands["x"]
     results = {"sum": jax.ShapeDtypeStruct(x.shape[:-1], x.dtype)}
     return HANDLER(launch, operands, results, batch_shape=x.shape[:-2], factor=factor)
