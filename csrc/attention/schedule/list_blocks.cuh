@@ -9,7 +9,7 @@ constexpr int kListThreads = 128;
 
 // One CTA per list, and one thread per block that the band and the segments leave to the tile.
 template <class Schedule>
-static __global__ void __launch_bounds__(kListThreads)
+static __global__ void __launch_bounds__(kListThreads, 1)
     list_blocks(const __grid_constant__ Problem problem, const Schedule schedule,
                 const SegmentRange* segment_ranges, const BlockLists lists) {
   cutlass::arch::launch_dependent_grids();
