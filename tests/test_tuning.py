@@ -152,6 +152,23 @@ def test_a_winner_gains_more_than_noise_and_loses_on_no_sample(seconds, wins):
     assert autotune.beats(seconds, (1.0, 1.0)) == wins
 
 
+@pytest.mark.parametrize(("host_seconds", "winner"), [(40e-6, FORWARD), (45e-6, "tiled_64x128")])
+def test_a_short_winner_must_keep_up_when_called_alone(pretend, monkeypatch, host_seconds, winner):
+    """The programs are stand-ins that return their times. Alone, the rule's plan takes 40 microseconds."""
+
+    def program(call, plan, repeats):
+        on_gpu, on_host = (20e-6, host_seconds) if plan.name == FORWARD else (25e-6, 40e-6)
+        return lambda _: max(repeats * on_gpu, on_host)
+
+    pretend(H100)
+    monkeypatch.setattr(trial, "make_samples", lambda *_: [{}])
+    monkeypatch.setattr(trial, "make_comparison", lambda *_: lambda *_: {})
+    monkeypatch.setattr(trial, "program", program)
+    monkeypatch.setattr(autotune, "_seconds_per_run", lambda program, sample, _: float(program(sample)))
+    (entry,) = jfa.autotune(loss, X).entries
+    assert entry.kernel.endswith(winner)
+
+
 def mixed_step(x, weights, ids, lengths, sizes):
     def model(x, weights):
         options = {"segment_ids": ids, "key_value_seq_lengths": lengths, "is_causal": True}

@@ -78,14 +78,22 @@ def _tune(use: Use, choice: Choice) -> Entry:
     if winner != rule:
         seconds |= _race({plan: programs[plan] for plan in (rule, winner)}, samples, _FINAL_SECONDS)
         winner = winner if beats(seconds[winner], seconds[rule]) else rule
+    if winner != rule and repeats > 1:
+        # Repeats hide the host's time, which a plan with more kernels needs more of.
+        rival = next(rival for rival in choice.rivals if rival.name == winner)
+        alone = _race({rule: once, winner: compile_plan(rival, repeats=1)}, samples, _FINAL_SECONDS)
+        winner = rule if _loses(alone[winner], alone[rule]) else winner
     milliseconds = {plan: 1e3 * statistics.mean(seconds[plan]) / repeats for plan in programs}
     return Entry(dispatch.gpus()[0].name, str(call), winner, milliseconds)
 
 
 def beats(seconds: Sequence[float], rule: Sequence[float]) -> bool:
     """Given a plan's time and the rule's on each sample."""
-    loses = any(own > _MARGIN * theirs for own, theirs in zip(seconds, rule, strict=True))
-    return _MARGIN * sum(seconds) < sum(rule) and not loses
+    return _MARGIN * sum(seconds) < sum(rule) and not _loses(seconds, rule)
+
+
+def _loses(seconds: Sequence[float], rule: Sequence[float]) -> bool:
+    return any(own > _MARGIN * theirs for own, theirs in zip(seconds, rule, strict=True))
 
 
 def _race(
