@@ -64,6 +64,8 @@ def workspace_bytes(text):
             "fused_128x64 head_splits=1",
         ),
         ((2, 1, 65536, 32, 8, 128), {}, "decode_64x96 kv_splits=8", "fused"),
+        ((64, 1, 2048, 12, 12, 64), {}, "d64/plain/tiled_128x", "fused"),
+        ((4, 1, 2048, 12, 12, 64), {}, "d64/general/decode", "fused"),
         # 136 KV heads are just more than one wave.
         ((17, 1, 16384, 32, 8, 128), {}, "decode_64x96 kv_splits=8", "fused"),
         # A band's tiles are short and even, so splitting heads would only cost.

@@ -97,12 +97,20 @@ inline std::vector<int> rank_kv_splits(const Problem& p, int ctas) {
   return ranked;
 }
 
+// A decoding row is general, and at dimension 64 its steps are too short to keep up with memory. A plain row
+// does, where there are no heads to pack and enough to fill the SMs.
+inline bool decodes_in_plain_tiles(const Problem& p, Features needed, Family family, Gpu gpu) {
+  return family == Family::kSm90 && needed == Features::kPlain && larger(p.key_dim, p.value_dim) <= 64 &&
+         p.heads_per_kv == 1 && p.batch * p.kv_heads >= gpu.multiprocessors;
+}
+
 inline std::vector<Plan> plan_forward(const Problem& p, Gpu gpu) {
   using enum ForwardRow::Kind;
   check_head_dims(p);
   const Features needed = needed_features(p);
   std::vector<Plan> plans;
   for (Family family : families(gpu.capability)) {
+    const int first = plans.size();
     for (const auto& row : tightest_rows<ForwardRow>(p, needed, family, kDecode)) {
       if (int64_t{p.heads_per_kv} * p.queries > row.tile_queries) continue;
       for (int splits : rank_kv_splits(p, gpu.multiprocessors * ctas_per_multiprocessor(row))) {
@@ -112,10 +120,14 @@ inline std::vector<Plan> plan_forward(const Problem& p, Gpu gpu) {
                          count_bytes<ForwardWorkspace>(p, row, splits)});
       }
     }
+    const int first_tiled = plans.size();
     auto rows = tightest_rows<ForwardRow>(p, needed, family, kTiled);
     std::ranges::stable_sort(rows, {}, [&](const ForwardRow& row) { return forward_cost(p, row, gpu); });
     for (const auto& row : rows) {
       plans.push_back({row.name, {}, gpu.multiprocessors, count_bytes<ForwardWorkspace>(p, row, 1)});
+    }
+    if (decodes_in_plain_tiles(p, needed, family, gpu)) {
+      std::rotate(plans.begin() + first, plans.begin() + first_tiled, plans.end());
     }
   }
   return plans;
