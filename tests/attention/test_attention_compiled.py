@@ -173,7 +173,8 @@ def test_language_model_on_every_axis_calls_both_operators_on_shards():
     text = compiled.as_text()
     assert set(first_results(compiled)) == {"3,1,2,2,320,64"}
     # A pool is two devices' 3 x 320 tokens. Each visits two experts, and a device holds four of the eight.
+    # Its buffer takes 1.5 times its even share of those 3840 rows.
     products = re.findall(r'custom_call_target="jfa_grouped_product".*', text)
-    assert any("bf16[3840,256]" in call and "bf16[4,256,1024]" in call for call in products)
+    assert any("bf16[2880,256]" in call and "bf16[4,256,1024]" in call for call in products)
     gathered = re.findall(r"\w+\[([\d,]+)\]", "".join(re.findall(r" = (.*) all-gather(?:-start)?\(", text)))
     assert gathered and {shape.split(",")[0] for shape in gathered} <= {"960", "1920"}
