@@ -42,17 +42,18 @@ struct ForwardLoads {
       const int2 at = locate(panel);
       cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&rhs, barrier, kWholeCluster, kNoCacheHint, &stage.rhs[panel],
                                              at.x, at.y, tile.group);
-      return;
-    }
+    } else {
 #pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) {
-      const int2 at = locate(panel);
-      cute::SM90_TMA_LOAD_3D::copy(&rhs, barrier, kNoCacheHint, &stage.rhs[panel], at.x, at.y, tile.group);
+      for (int panel = 0; panel < kPanels; ++panel) {
+        const int2 at = locate(panel);
+        cute::SM90_TMA_LOAD_3D::copy(&rhs, barrier, kNoCacheHint, &stage.rhs[panel], at.x, at.y, tile.group);
+      }
+      const int units = divide_up(tile.rows, C::kRowUnit);
+      const int row = cute::block_rank_in_cluster() * units * (C::kRowUnit / kClusterCtas);
+      cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&lhs[units - 1], barrier, kWholeCluster, kNoCacheHint,
+                                             &stage.lhs.boxes[0][row * kBoxWidth], at_k,
+                                             tile.first_row + row);
     }
-    const int units = divide_up(tile.rows, C::kRowUnit);
-    const int row = cute::block_rank_in_cluster() * units * (C::kRowUnit / kClusterCtas);
-    cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&lhs[units - 1], barrier, kWholeCluster, kNoCacheHint,
-                                           &stage.lhs.boxes[0][row * kBoxWidth], at_k, tile.first_row + row);
   }
 };
 
