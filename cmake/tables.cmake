@@ -5,7 +5,7 @@
 #     HEADER attention/forward/sm90/launch.cuh
 #     LAUNCH attention::sm90::launch_forward    a template over a type whose `kRow` is the row
 #     NAME d@key_dim@/@kind@              follows <operation>/<family>/<dtype>/ in the kernel's name
-#     FILE d@head_dim@                    rows that agree in this and the dtype are compiled together
+#     FILE d@head_dim@                    rows that agree in this are compiled together
 #     OPTIONS --ftz=true                  for nvcc
 #     ALSO_FOR_HOPPER                     marks an sm80 table that has no sm90 counterpart
 #     ROWS "dtype   kind   key_dim"       a heading: some of the struct's fields, in its order
@@ -57,7 +57,7 @@ function(add_row columns cells)
      AND (dtype IN_LIST JAX_FLASHATTN_DTYPES OR NOT dtype MATCHES "float16$")
      AND (NOT "key_dim" IN_LIST columns OR head_dim IN_LIST JAX_FLASHATTN_HEAD_DIMS)
      AND (family IN_LIST KERNEL_FAMILIES OR TABLE_ALSO_FOR_HOPPER))
-    string(CONFIGURE "${operation}_${dtype}_${TABLE_FILE}" file @ONLY)
+    string(CONFIGURE "${operation}_${TABLE_FILE}" file @ONLY)
     compile_row(${name} "${TABLE_ROW} kRow{${fields}}" ${file})
   endif()
 endfunction()
