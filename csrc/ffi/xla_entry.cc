@@ -24,6 +24,8 @@ DType from_xla(ffi::DataType dtype) {
       return DType::kBfloat16;
     case ffi::F16:
       return DType::kFloat16;
+    case ffi::F8E4M3FN:
+      return DType::kFloat8E4m3fn;
     case ffi::S32:
       return DType::kInt32;
     case ffi::U32:

@@ -9,10 +9,10 @@
 
 namespace jfa {
 
-enum class DType { kFloat64, kFloat32, kBfloat16, kFloat16, kInt32, kUint32, kBool, kOther };
+enum class DType { kFloat64, kFloat32, kBfloat16, kFloat16, kFloat8E4m3fn, kInt32, kUint32, kBool, kOther };
 
 // NumPy's names, in the same order.
-constexpr std::string_view kDTypeNames[] = {"float64", "float32", "bfloat16", "float16",
+constexpr std::string_view kDTypeNames[] = {"float64", "float32", "bfloat16", "float16",     "float8_e4m3fn",
                                             "int32",   "uint32",  "bool",     "another type"};
 
 constexpr std::string_view name_of(DType dtype) { return kDTypeNames[static_cast<int>(dtype)]; }

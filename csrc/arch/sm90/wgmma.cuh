@@ -96,6 +96,7 @@ struct Atoms;
     using FromRegisters = cute::SM90::GMMA::MMA_64x##N##x16_F32##TYPES##_RS<MajorA, MajorB>; \
   };
 #define JFA_WIDTH(N) JFA_ATOMS(N, cutlass::bfloat16_t, BF16BF16) JFA_ATOMS(N, cutlass::half_t, F16F16)
+JFA_WIDTH(8)
 JFA_WIDTH(16)
 JFA_WIDTH(24)
 JFA_WIDTH(32)
