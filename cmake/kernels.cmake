@@ -56,8 +56,8 @@ endfunction()
 
 # Adds a row's launch function to a generated source file. It reads kernel_table()'s variables.
 #
-# A file holds several rows, since parsing CuTe takes as long as compiling three kernels.
-function(compile_row name declaration stem)
+# An operator's rows of one family share a file, since parsing CuTe takes as long as compiling three kernels.
+function(compile_row name declaration)
   set(archs ${SM80_ARCHS})
   if(TABLE_ALSO_FOR_HOPPER AND "sm90" IN_LIST KERNEL_FAMILIES)
     list(APPEND archs 90)
@@ -67,12 +67,16 @@ function(compile_row name declaration stem)
   # The type becomes part of the kernel's mangled name, which a profile shows. nvcc optimises a kernel differently if
   # that name contains "cutlass", and the tile sizes and register budgets were tuned for that code.
   string(MAKE_C_IDENTIFIER cutlass_${name} type)
-  string(REGEX REPLACE "_$" "" stem ${stem})
+  string(JOIN _ stem ${OPERATOR} ${TABLE_FILE})
   set(file ${PROJECT_BINARY_DIR}/instantiations/${family}/${stem}.cu)
   set_property(GLOBAL APPEND PROPERTY KERNEL_FILES ${file})
-  set_property(GLOBAL PROPERTY ${file}_header ${TABLE_HEADER})
+  set_property(GLOBAL APPEND PROPERTY ${file}_includes "#include \"${TABLE_HEADER}\"")
   set_property(GLOBAL APPEND_STRING PROPERTY ${file}_entries "struct ${type} { static constexpr ${declaration}; };
 static const LauncherRegistration register_${type}(\"${name}\", &${TABLE_LAUNCH}<${type}>);\n")
+  get_source_file_property(earlier ${file} COMPILE_OPTIONS)
+  if(earlier AND NOT earlier STREQUAL options)
+    message(FATAL_ERROR "${name} has other options than the rest of ${stem}.cu; its table needs a FILE of its own.")
+  endif()
   set_source_files_properties(${file} PROPERTIES COMPILE_OPTIONS "${options}")
 endfunction()
 
@@ -81,7 +85,9 @@ function(write_kernel_files)
   get_property(files GLOBAL PROPERTY KERNEL_FILES)
   list(REMOVE_DUPLICATES files)
   foreach(file IN LISTS files)
-    get_property(KERNEL_HEADER GLOBAL PROPERTY ${file}_header)
+    get_property(includes GLOBAL PROPERTY ${file}_includes)
+    list(REMOVE_DUPLICATES includes)
+    list(JOIN includes "\n" KERNEL_INCLUDES)
     get_property(KERNEL_ENTRIES GLOBAL PROPERTY ${file}_entries)
     configure_file(${PROJECT_SOURCE_DIR}/cmake/kernel.cu.in ${file} @ONLY)
     target_sources(kernels PRIVATE ${file})

@@ -5,7 +5,7 @@
 #     HEADER attention/forward/sm90/launch.cuh
 #     LAUNCH attention::sm90::launch_forward    a template over a type whose `kRow` is the row
 #     NAME d@key_dim@/@kind@              follows <operation>/<family>/<dtype>/ in the kernel's name
-#     FILE d@head_dim@                    rows that agree in this are compiled together
+#     FILE forward                        a generated file apart from the operator's other tables
 #     OPTIONS --ftz=true                  for nvcc
 #     ALSO_FOR_HOPPER                     marks an sm80 table that has no sm90 counterpart
 #     ROWS "dtype   kind   key_dim"       a heading: some of the struct's fields, in its order
@@ -33,7 +33,7 @@ function(add_row columns cells)
   set(fields "")
   set(description "")
   foreach(column cell IN ZIP_LISTS columns cells)
-    set(${column} ${cell})  # For NAME and FILE.
+    set(${column} ${cell})  # For NAME.
     cell_in_cpp(value ${TABLE_ROW} ${column} ${cell})
     list(APPEND fields ".${column} = ${value}")
     list(APPEND description ${column}=${cell})
@@ -48,7 +48,7 @@ function(add_row columns cells)
   string(APPEND TABLE_ENTRIES "    {\"${name}\", \"${description}\", ${TABLE_ROW}{${fields}}},\n")
   set(TABLE_ENTRIES "${TABLE_ENTRIES}" PARENT_SCOPE)
 
-  # The build option, and FILE, count a dimension as the next power of two.
+  # The build option counts a dimension as the next power of two.
   set(head_dim 64)
   while("key_dim" IN_LIST columns AND head_dim LESS key_dim)
     math(EXPR head_dim "2 * ${head_dim}")
@@ -57,8 +57,7 @@ function(add_row columns cells)
      AND (dtype IN_LIST JAX_FLASHATTN_DTYPES OR NOT dtype MATCHES "float16$")
      AND (NOT "key_dim" IN_LIST columns OR head_dim IN_LIST JAX_FLASHATTN_HEAD_DIMS)
      AND (family IN_LIST KERNEL_FAMILIES OR TABLE_ALSO_FOR_HOPPER))
-    string(CONFIGURE "${operation}_${TABLE_FILE}" file @ONLY)
-    compile_row(${name} "${TABLE_ROW} kRow{${fields}}" ${file})
+    compile_row(${name} "${TABLE_ROW} kRow{${fields}}")
   endif()
 endfunction()
 

@@ -10,7 +10,7 @@ set(options --ftz=true --prec-div=false)
 # at the band's edges. A lone consumer serves problems too small to give every SM a taller tile. A block of 208 keys
 # holds all of a vision transformer's 197.
 kernel_table(attention_forward sm90 ROW attention::ForwardRow HEADER attention/forward/sm90/launch.cuh
-  LAUNCH attention::sm90::launch_forward OPTIONS ${options} FILE d@head_dim@
+  LAUNCH attention::sm90::launch_forward OPTIONS ${options} FILE forward
   NAME d@dims@/@features@/@kind@_@tile_queries@x@block_keys@ ROWS
   "dtype   kind    features  key_dim  value_dim  tile_queries  block_keys  stages  speed  from_keys"
   "16-bit  tiled   plain       64       64        192           128         3       115      0"
@@ -44,7 +44,7 @@ kernel_table(attention_forward sm90 ROW attention::ForwardRow HEADER attention/f
 # The dK and dV kernel of a two-kernel row has the registers and shared memory that dQ takes in a fused one. At
 # 192 and 128, dK and dV leave no registers for dQ, so there is no fused row.
 kernel_table(attention_backward sm90 ROW attention::BackwardRow HEADER attention/backward/sm90/launch.cuh
-  LAUNCH attention::sm90::launch_backward OPTIONS ${options} FILE d@head_dim@
+  LAUNCH attention::sm90::launch_backward OPTIONS ${options} FILE backward
   NAME d@dims@/@features@/@kind@_@tile_keys@x@block_queries@ ROWS
   "dtype   kind        features  key_dim  value_dim  tile_keys  block_queries  stages  d_out_stages  pairs_ahead  held_columns"
   "16-bit  fused       plain       64       64        128        128            2       2             2            0"
@@ -75,7 +75,7 @@ kernel_table(attention_backward sm90 ROW attention::BackwardRow HEADER attention
 
 # Here the general kernels serve dropout too.
 kernel_table(attention_forward sm80 ROW attention::ForwardRow HEADER attention/forward/sm80/launch.cuh
-  LAUNCH attention::sm80::launch_forward OPTIONS ${options} FILE d@head_dim@
+  LAUNCH attention::sm80::launch_forward OPTIONS ${options} FILE forward
   NAME d@dims@/@features@/@kind@_@tile_queries@x@block_keys@ ROWS
   "dtype   kind    features  key_dim  value_dim  tile_queries  block_keys  warps"
   "16-bit  tiled   plain       64       64        128           128         4"
@@ -89,7 +89,7 @@ kernel_table(attention_forward sm80 ROW attention::ForwardRow HEADER attention/f
   "16-bit  decode  general    256      256         64            32         4")
 
 kernel_table(attention_backward sm80 ROW attention::BackwardRow HEADER attention/backward/sm80/launch.cuh
-  LAUNCH attention::sm80::launch_backward OPTIONS ${options} FILE d@head_dim@
+  LAUNCH attention::sm80::launch_backward OPTIONS ${options} FILE backward
   NAME d@dims@/@features@/@kind@_@tile_keys@x@block_queries@ ROWS
   "dtype   kind   features  key_dim  value_dim  tile_keys  block_queries  warps  strip_queries"
   "16-bit  fused  plain       64       64        128         64            4      16"

@@ -2,6 +2,6 @@
 #
 # Two steps keep memory busy. With more, the loads of the tokens wait behind them.
 kernel_table(gemv sm90 ROW gemv::Row HEADER gemv/sm90/kernel.cuh
-  LAUNCH gemv::sm90::launch_gemv OPTIONS --ftz=true FILE all NAME @steps_in_flight@ ROWS
+  LAUNCH gemv::sm90::launch_gemv OPTIONS --ftz=true NAME @steps_in_flight@ ROWS
   "dtype   steps_in_flight"
   "16-bit  2")

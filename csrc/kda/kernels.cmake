@@ -5,13 +5,13 @@
 set(options --ftz=true)
 
 kernel_table(kda_forward sm80 ALSO_FOR_HOPPER ROW kda::ForwardRow HEADER kda/sm80/launch.cuh
-  LAUNCH kda::sm80::launch_forward OPTIONS ${options} FILE d@key_dim@ NAME d@key_dim@ ROWS
+  LAUNCH kda::sm80::launch_forward OPTIONS ${options} NAME d@key_dim@ ROWS
   "dtype   key_dim"
   "16-bit   64"
   "16-bit  128")
 
 kernel_table(kda_backward sm80 ALSO_FOR_HOPPER ROW kda::BackwardRow HEADER kda/sm80/launch_backward.cuh
-  LAUNCH kda::sm80::launch_backward OPTIONS ${options} FILE d@key_dim@ NAME d@key_dim@ ROWS
+  LAUNCH kda::sm80::launch_backward OPTIONS ${options} NAME d@key_dim@ ROWS
   "dtype   key_dim"
   "16-bit   64"
   "16-bit  128")
