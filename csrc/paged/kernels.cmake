@@ -1,0 +1,1 @@
+# Paged attention's own kernels. rows.h explains the columns, and plan.h chooses among the rows.

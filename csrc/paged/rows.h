@@ -1,0 +1,19 @@
+// The columns of paged attention's tables of kernels. kernels.cmake has the rows.
+#pragma once
+
+#include "runtime/dtype.h"
+#include "runtime/gpu.h"
+
+namespace jfa::paged {
+
+struct PrefillRow {
+  Family family;
+  DType dtype;
+  int page_bits;
+  int key_dim;    // The largest that it serves, of keys and of values.
+  int tile_rows;  // Pairs of a query and a query head.
+  int block_keys;
+  int stages = 1;
+};
+
+}  // namespace jfa::paged

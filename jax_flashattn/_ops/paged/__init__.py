@@ -1,0 +1,1 @@
+"""Attention over a cache of pages, and the writing of those pages."""
