@@ -13,6 +13,8 @@ from ._ops.experts.api import expert_mlp
 from ._ops.grouped_gemm import grouped_matmul
 from ._ops.kda.api import chunk_kda
 from ._ops.multi_matmul.api import multi_matmul
+from ._ops.paged.api import paged_attention
+from ._ops.paged.writing import write_pages
 
 __version__ = "0.1.0"
 """The version of this package."""
@@ -34,6 +36,8 @@ __all__ = [
     "linear_cross_entropy",
     "make_flax_attention",
     "multi_matmul",
+    "paged_attention",
     "ring_attention",
     "to_zigzag",
+    "write_pages",
 ]
