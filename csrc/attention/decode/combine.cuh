@@ -1,59 +1,71 @@
-// The split-KV combine: merges the partial results of decoding, each in proportion to its sum of weights.
+// The combine: merges the pieces of each tile that was cut, each in proportion to its sum of weights.
 #pragma once
 
 #include <cutlass/arch/grid_dependency_control.h>
 
-#include "attention/score/softmax.cuh"
-#include "attention/workspace.h"
+#include "attention/decode/results.cuh"
 #include "runtime/launch.h"
 
 namespace jfa::attention {
 
-// One CTA per row of [B, H, T G], one thread per column.
-template <class Element, int Dim>
-static __global__ void __launch_bounds__(Dim) combine_splits(const __grid_constant__ ForwardParams params,
-                                                             const ForwardWorkspace workspace, int splits) {
-  const Problem& problem = params.problem;
-  const int rows = problem.queries * problem.heads_per_kv, row = blockIdx.x % rows,
-            kv_head = blockIdx.x / rows;
-  const int64_t first = int64_t{kv_head} * splits * rows + row;
+constexpr int kCombineWarps = 8;
+constexpr int kCombineColumns = 4 * kWarpThreads;
+
+// A warp takes 128 columns of one row of one Cut. `dim` is the decoding kernel's value_dim.
+template <class Element>
+static __global__ void __launch_bounds__(kCombineWarps* kWarpThreads)
+    combine_pieces(const __grid_constant__ DecodeParams params, const Shares shares,
+                   const DecodeWorkspace workspace, int dim) {
+  constexpr int kBatch = 8;  // Of pieces, whose loads are in flight together.
+  const Problem& p = params.problem;
+  const int parts = divide_up(dim, kCombineColumns), warp = blockIdx.x * kCombineWarps + warp_index();
+  const int cta = warp / parts / workspace.rows, row = warp / parts % workspace.rows;
+  const int column = warp % parts * kCombineColumns + 4 * lane_index();
   cutlass::arch::wait_on_dependent_grids();
+  cutlass::arch::launch_dependent_grids();
+  if (cta >= shares.ctas() || column >= p.value_dim) return;
+  const Cut cut = workspace.cuts[cta];
+  if (cut.pieces == 0 || row >= cut.tile.rows) return;
 
-  float highest = -FLT_MAX, total = 0, sum = 0;
-#pragma unroll 8
-  for (int split = 0; split < splits; ++split)
-    highest = fmaxf(highest, workspace.partial_max[first + split * rows]);
-#pragma unroll 8
-  for (int split = 0; split < splits; ++split) {
-    const int64_t at = first + split * rows;
-    const float weight = workspace.partial_sum[at] * __expf(workspace.partial_max[at] - highest);
-    total += weight;
-    sum += weight * workspace.partial_out[at * Dim + threadIdx.x];
+  RowStatistics all;
+  float4 out{};
+  for (int first = 0; first < cut.pieces; first += kBatch) {
+    RowStatistics statistics[kBatch];
+    float4 values[kBatch];
+    float highest = all.max;
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const int at = shares.slot(cta, smaller(first + i, cut.pieces - 1)) * workspace.rows + row;
+      statistics[i] = {workspace.partial_max[at], workspace.partial_sum[at]};
+      values[i] = *reinterpret_cast<const float4*>(workspace.partial_out + int64_t{at} * dim + column);
+      highest = fmaxf(highest, statistics[i].max);
+    }
+    const float correction = __expf(all.max - highest);
+    all = {highest, all.sum * correction};
+    out = {out.x * correction, out.y * correction, out.z * correction, out.w * correction};
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const float weight = first + i < cut.pieces ? statistics[i].sum * __expf(statistics[i].max - highest) : 0;
+      all.sum += weight;
+      out = {fmaf(weight, values[i].x, out.x), fmaf(weight, values[i].y, out.y),
+             fmaf(weight, values[i].z, out.z), fmaf(weight, values[i].w, out.w)};
+    }
   }
 
-  const int query = row / problem.heads_per_kv, query_head = row % problem.heads_per_kv,
-            head = kv_head * problem.heads_per_kv + query_head;
-  const float out = total == 0 ? 0 : sum / total;
-  if (threadIdx.x == 0) {
-    params.row_max[head * problem.queries + query] = highest;
-    params.row_sum[head * problem.queries + query] = total;
-  }
-  if (threadIdx.x < problem.value_dim) {
-    const int64_t token = head / problem.heads() * problem.queries + query;
-    static_cast<Element*>(
-        params.out)[(token * problem.heads() + head % problem.heads()) * problem.value_dim + threadIdx.x] =
-        Element(out);
-  }
+  const DecodedRow at(p, cut.tile, row);
+  if (column == 0) at.store_statistics(params, cut.tile.sequence, all);
+  const float factor = all.sum == 0 ? 0 : __fdividef(1, all.sum);
+  *reinterpret_cast<uint2*>(static_cast<Element*>(params.out) + at.index * p.value_dim + column) = {
+      pack_pair<Element>(factor * out.x, factor * out.y), pack_pair<Element>(factor * out.z, factor * out.w)};
 }
 
-template <class Config>
-cudaError_t launch_combine_splits(const ForwardParams& params, const ForwardWorkspace& workspace, int splits,
-                                  bool overlaps_previous, cudaStream_t stream) {
-  if (splits == 1) return cudaSuccess;
-  const Problem& p = params.problem;
-  return launch(combine_splits<typename Config::Element, Config::kValueDim>,
-                {p.batch * p.heads() * p.queries, Config::kValueDim, 0, overlaps_previous}, stream, params,
-                workspace, splits);
+template <class Element>
+cudaError_t launch_combine(const DecodeParams& params, const Shares& shares, const DecodeWorkspace& workspace,
+                           int dim, cudaStream_t stream) {
+  if (!shares.splits) return cudaSuccess;
+  const int warps = shares.ctas() * workspace.rows * divide_up(dim, kCombineColumns);
+  return launch(combine_pieces<Element>, {divide_up(warps, kCombineWarps), kCombineWarps * kWarpThreads, 0, true},
+                stream, params, shares, workspace, dim);
 }
 
 }  // namespace jfa::attention

@@ -1,7 +1,7 @@
 // The kernels of one forward call on Hopper, in order.
 #pragma once
 
-#include "attention/decode/combine.cuh"
+#include "attention/forward/combine.cuh"
 #include "attention/forward/sm90/kernel.cuh"
 #include "attention/schedule/list_blocks.cuh"
 #include "attention/schedule/segment_ranges.cuh"

@@ -1,0 +1,43 @@
+// A CTA finds its own pieces, so that decoding needs no launch to plan it.
+#pragma once
+
+#include "arch/fragment.cuh"
+#include "attention/decode/workspace.h"
+
+namespace jfa::attention {
+
+// By a whole warp. Each lane measures a run of sequences.
+__device__ inline ShareStart find_share_start(const DecodeParams& params, const Shares& shares, int cta) {
+  const int sequences = params.problem.batch, run = divide_up(sequences, kWarpThreads);
+  const int first = lane_index() * run;
+  int64_t length = 0;
+#pragma unroll 1
+  for (int index = first; index < smaller(first + run, sequences); ++index) {
+    length += shares.length_on_line(params, index);
+  }
+  int64_t end = length;
+#pragma unroll
+  for (int distance = 1; distance < kWarpThreads; distance *= 2) {
+    const int64_t before = __shfl_up_sync(kWholeWarp, end, distance);
+    if (lane_index() >= distance) end += before;
+  }
+  const int64_t line_length = __shfl_sync(kWholeWarp, end, kWarpThreads - 1);
+  const int64_t share_length = shares.share_length(line_length);
+  const int runs_before = __popc(__ballot_sync(kWholeWarp, end <= cta / shares.team * share_length));
+  return {share_length, line_length, runs_before * run, __shfl_sync(kWholeWarp, end - length, runs_before)};
+}
+
+// By a whole warp, whose first lane calls visit(piece) for each piece of CTA `cta`, and tells the combine
+// what it has cut.
+template <class Visit>
+__device__ void for_each_piece(const DecodeParams& params, const Shares& shares,
+                               const DecodeWorkspace& workspace, int cta, Visit visit) {
+  if (shares.splits) {
+    const ShareStart start = find_share_start(params, shares, cta);
+    if (lane_index() == 0) workspace.cuts[cta] = shares.walk_share(params, cta, start, visit);
+  } else if (lane_index() == 0) {
+    shares.walk_whole_tasks(params, cta, visit);
+  }
+}
+
+}  // namespace jfa::attention
