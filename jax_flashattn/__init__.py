@@ -13,12 +13,15 @@ from ._ops.experts.api import expert_mlp
 from ._ops.grouped_gemm import grouped_matmul
 from ._ops.kda.api import chunk_kda
 from ._ops.multi_matmul.api import multi_matmul
+from ._ops.quantize.api import quantize
+from ._ops.quantize.quantized import Quantized
 
 __version__ = "0.1.0"
 """The version of this package."""
 
 __all__ = [
     "BlockMask",
+    "Quantized",
     "Tuning",
     "__version__",
     "autotune",
@@ -34,6 +37,7 @@ __all__ = [
     "linear_cross_entropy",
     "make_flax_attention",
     "multi_matmul",
+    "quantize",
     "ring_attention",
     "to_zigzag",
 ]
