@@ -15,12 +15,15 @@ from ._ops.kda.api import chunk_kda
 from ._ops.multi_matmul.api import multi_matmul
 from ._ops.paged.api import paged_attention
 from ._ops.paged.writing import write_pages
+from ._ops.quantize.api import quantize
+from ._ops.quantize.quantized import Quantized
 
 __version__ = "0.1.0"
 """The version of this package."""
 
 __all__ = [
     "BlockMask",
+    "Quantized",
     "Tuning",
     "__version__",
     "autotune",
@@ -37,6 +40,7 @@ __all__ = [
     "make_flax_attention",
     "multi_matmul",
     "paged_attention",
+    "quantize",
     "ring_attention",
     "to_zigzag",
     "write_pages",
