@@ -5,6 +5,7 @@
 #include <cmath>
 #include <vector>
 
+#include "attention/decode/plan.h"
 #include "attention/workspace.h"
 #include "runtime/registry.h"
 
@@ -104,8 +105,49 @@ inline bool decodes_in_plain_tiles(const Problem& p, Features needed, Family fam
          p.heads_per_kv == 1 && p.batch * p.kv_heads >= gpu.multiprocessors;
 }
 
-inline std::vector<Plan> plan_forward(const Problem& p, Gpu gpu) {
+// Whether the decoding kernel has all of the problem's options.
+inline bool decode_serves(const Problem& p) {
+  return !p.query_segments && !p.dropout_rows && !p.alibi_slopes && !p.relative_bias && !p.bias.data &&
+         !p.has_mask() && int64_t{p.queries} * p.heads() < INT32_MAX / 4;
+}
+
+inline DecodeParams as_decoding(const ForwardParams& params) {
+  const Problem& p = params.problem;
+  DecodeParams decoding{.problem = p,
+                        .cache_dtype = p.dtype,
+                        .key_scales = {p.scales, p.kv_heads, 1},
+                        .sinks = params.sinks,
+                        .sink_stride = p.heads(),
+                        .out = params.out,
+                        .row_max = params.row_max,
+                        .row_sum = params.row_sum,
+                        .workspace = params.workspace};
+  if (p.scales) decoding.problem.scale = 1;
+  return decoding;
+}
+
+// Whether the decoding kernel beats a tiled row: by packing a KV head's rows, or by splitting the keys among SMs
+// that would idle. Times are those of the busiest SM, in keys that it walks over with 128 rows.
+inline bool decoding_pays(const DecodeParams& params, const DecodeRow& row, const ForwardRow& tiled, Gpu gpu) {
+  constexpr double kSlowdown = 1.15;  // Of its steps, against a tiled row's.
+  constexpr int kStartKeys = 256;     // Its steps do not run on from one tile to the next.
+  constexpr int kCombineKeys = 1024;
+  const Problem& p = params.problem;
+  const DecodeWork work(params, row);
+  const int64_t tiles = int64_t{p.batch} * p.heads() * divide_up(p.queries, tiled.tile_queries);
+  const double tiled_time = double(divide_up(tiles, gpu.multiprocessors)) * tiled.tile_queries / 128 *
+                            (100.0 / tiled.speed) * round_up(larger(typical_keys(p), 1), tiled.block_keys);
+  const double waves = double(p.batch) * p.kv_heads * work.row_tiles / gpu.multiprocessors;
+  const double walk = kSlowdown * (work.keys + kStartKeys);
+  // With few rows and long keys both wait for memory, and only decoding balances uneven lengths.
+  if (work.rows <= 64 && work.keys >= kCombineKeys) return true;
+  if (work.rows <= 64 && waves <= 1) return true;
+  return smaller(std::ceil(waves) * walk, waves * walk + kCombineKeys) < tiled_time;
+}
+
+inline std::vector<Plan> plan_forward(const ForwardParams& params, Gpu gpu) {
   using enum ForwardRow::Kind;
+  const Problem& p = params.problem;
   check_head_dims(p);
   const Features needed = needed_features(p);
   std::vector<Plan> plans;
@@ -126,8 +168,15 @@ inline std::vector<Plan> plan_forward(const Problem& p, Gpu gpu) {
     for (const auto& row : rows) {
       plans.push_back({row.name, {}, gpu.multiprocessors, count_bytes<ForwardWorkspace>(p, row, 1)});
     }
-    if (decodes_in_plain_tiles(p, needed, family, gpu)) {
-      std::rotate(plans.begin() + first, plans.begin() + first_tiled, plans.end());
+    if (family == Family::kSm90 && decode_serves(p)) {
+      if (decodes_in_plain_tiles(p, needed, family, gpu)) {
+        std::rotate(plans.begin() + first, plans.begin() + first_tiled, plans.end());
+      }
+      const DecodeParams decoding = as_decoding(params);
+      const auto more = plan_decode(decoding, gpu);
+      if (more.empty() || rows.empty()) continue;
+      const bool pays = decoding_pays(decoding, decoding_rows(decoding, false, gpu)[0], rows[0], gpu);
+      plans.insert(pays ? plans.begin() + first : plans.end(), more.begin(), more.end());
     }
   }
   return plans;

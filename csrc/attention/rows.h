@@ -1,6 +1,7 @@
 // The columns of attention's tables of kernels. kernels.cmake has the rows.
 #pragma once
 
+#include "attention/decode/params.h"
 #include "attention/params.h"
 #include "runtime/gpu.h"
 

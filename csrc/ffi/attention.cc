@@ -137,11 +137,12 @@ class Forward : public Handler {
     params_.row_sum = call.required<float>("row_sum", {h, g, t});
   }
 
-  std::vector<Plan> plan(Gpu gpu) const override { return plan_forward(params_.problem, gpu); }
+  std::vector<Plan> plan(Gpu gpu) const override { return plan_forward(params_, gpu); }
 
   void launch(const Plan& plan, void* workspace, Stream stream) const override {
     ForwardParams params = params_;
     params.workspace = workspace;
+    if (plan.kernel.starts_with("attention_decode/")) return launch_plan(as_decoding(params), plan, stream);
     launch_plan(params, plan, stream);
   }
 

@@ -32,12 +32,10 @@ __device__ inline ShareStart find_share_start(const DecodeParams& params, const 
 template <class Visit>
 __device__ void for_each_piece(const DecodeParams& params, const Shares& shares,
                                const DecodeWorkspace& workspace, int cta, Visit visit) {
-  if (shares.splits) {
-    const ShareStart start = find_share_start(params, shares, cta);
-    if (lane_index() == 0) workspace.cuts[cta] = shares.walk_share(params, cta, start, visit);
-  } else if (lane_index() == 0) {
-    shares.walk_whole_tasks(params, cta, visit);
-  }
+  const ShareStart start = find_share_start(params, shares, cta);
+  if (lane_index() > 0) return;
+  const Cut cut = shares.walk(params, cta, start, visit);
+  if (shares.splits) workspace.cuts[cta] = cut;
 }
 
 }  // namespace jfa::attention

@@ -28,14 +28,16 @@ inline std::vector<Kernel<DecodeRow>> decoding_rows(const DecodeParams& params, 
   return rows;
 }
 
-// What the host can tell of a call's work on a row. With pages, a typical sequence has one query.
+// What the host can tell of a call's work on a row, for a typical sequence.
 struct DecodeWork {
   int rows, row_tiles;  // Of a KV head.
-  int keys;             // The most that a sequence's queries see.
+  int keys;             // The most that its queries see.
 
   DecodeWork(const DecodeParams& params, const DecodeRow& row) {
+    constexpr int kLongestDraft = 8;  // More queries a sequence than so many are taken for a few prompts.
     const Problem& p = params.problem;
-    const int queries = params.paging.table ? 1 : p.queries, right = params.paging.table ? 0 : p.window_right;
+    const int mean = params.paging.tokens / p.batch, right = params.paging.table ? 0 : p.window_right;
+    const int queries = !params.paging.table ? p.queries : mean > kLongestDraft ? 1 : clamped(mean, 1, p.queries);
     rows = queries * p.heads_per_kv;
     row_tiles = divide_up(rows, row.tile_rows);
     keys = p.window_left < 0 || right < 0 ? p.keys
@@ -71,14 +73,15 @@ inline std::vector<Plan> plan_decode(const DecodeParams& params, Gpu gpu, bool v
     const int64_t most_tiles = p.kv_heads * divide_up(int64_t{p.queries} * p.heads_per_kv, row.tile_rows);
     for (int team : rank_teams(params, row, gpu.multiprocessors)) {
       const int teams = gpu.multiprocessors / team;
-      const int64_t tasks = p.batch * divide_up(most_tiles, team);
+      const int64_t tasks = int64_t{p.batch} * (p.kv_heads * work.row_tiles / team);
+      const int64_t most_tasks = p.batch * divide_up(most_tiles, team);
       // Lengths that the host cannot see are taken to fill half of the cache.
       const double mean_keys = work.keys / (p.bounds || params.paging.table ? 2.0 : 1.0);
       const double whole_walk = work.keys + (divide_up(tasks, teams) - 1) * mean_keys;
       const double share = larger<double>(tasks * mean_keys / teams, Shares::kFewestKeys);
       const bool should_split = share + kCombineKeys < whole_walk;
       for (bool splits : {should_split, !should_split}) {
-        const Shares shares(params, row, team, splits ? teams : smaller<int64_t>(teams, tasks), splits);
+        const Shares shares(params, row, team, splits ? teams : smaller<int64_t>(teams, most_tasks), splits);
         plans.push_back({row.name,
                          {{"team", team}, {"shares", shares.count}, {"split", splits}},
                          gpu.multiprocessors,

@@ -81,7 +81,7 @@ struct ShareStart {
   int64_t position;  // namely here.
 };
 
-// The line is measured in blocks.
+// The line is measured in blocks if tasks may be split, and else in tasks.
 struct Shares {
   // A task is longer than its blocks by this much, for loading its queries and storing its results.
   static constexpr int kStartBlocks = 1;
@@ -90,13 +90,17 @@ struct Shares {
 
   int tile_rows, block_keys;
   int copy_keys;  // A block arrives in copies of so many keys, none of which crosses a page.
+  int alignment;  // Of a sequence's first block. A power of two.
+  int fewest_blocks;
   int team, count;
-  bool splits;  // If not, the teams take whole tasks in turn, and there is no combine.
+  bool splits;  // If not, there is no combine.
 
   Shares(const DecodeParams& params, const DecodeRow& row, int team, int count, bool splits)
       : tile_rows(row.tile_rows),
         block_keys(row.block_keys),
         copy_keys(params.paging.table ? std::gcd(params.paging.page_size, block_keys) : block_keys),
+        alignment(params.paging.table ? copy_keys : 1),
+        fewest_blocks(divide_up(kFewestKeys, block_keys)),
         team(team),
         count(count),
         splits(splits) {}
@@ -111,31 +115,33 @@ struct Shares {
 
   JFA_HOST_DEVICE int64_t length_on_line(const DecodeParams& params, int index) const {
     const Sequence sequence = read_sequence(params, index);
-    return int64_t{tasks(params.problem, sequence)} * (kStartBlocks + blocks(params, sequence));
+    return int64_t{tasks(params.problem, sequence)} * task_length(blocks(sequence));
   }
 
   JFA_HOST_DEVICE int64_t share_length(int64_t line_length) const {
-    return larger<int64_t>(divide_up(line_length, count), kStartBlocks + divide_up(kFewestKeys, block_keys));
+    return larger<int64_t>(divide_up(line_length, count), task_length(fewest_blocks));
   }
 
-  // Calls visit(piece) for each piece of a CTA, if `splits`.
+  // Calls visit(piece) for each piece of a CTA.
   template <class Visit>
-  JFA_HOST_DEVICE Cut walk_share(const DecodeParams& params, int cta, ShareStart start, Visit visit) const {
+  JFA_HOST_DEVICE Cut walk(const DecodeParams& params, int cta, ShareStart start, Visit visit) const {
     const int64_t begin = cta / team * start.share_length;
     const int64_t length = smaller(start.share_length, start.line_length - begin);
     int64_t at = start.position - begin;  // Of the next task, from the share's beginning.
     Cut cut{};
     for (int index = start.sequence; at < length && index < params.problem.batch; ++index) {
       const Sequence sequence = read_sequence(params, index);
-      const int all_tasks = tasks(params.problem, sequence), all_blocks = blocks(params, sequence);
-      const int task_length = kStartBlocks + all_blocks;
-      int task = at < 0 ? smaller<int64_t>(-at / task_length, all_tasks) : 0;
-      for (at += int64_t{task} * task_length; task < all_tasks && at < length; ++task, at += task_length) {
-        const int64_t first_block = at + kStartBlocks;
-        const Range own{int(larger<int64_t>(-first_block, 0)),
-                        int(smaller<int64_t>(length - first_block, all_blocks))};
+      const int all_tasks = tasks(params.problem, sequence), all_blocks = blocks(sequence);
+      const int step = task_length(all_blocks);
+      int task = at < 0 ? smaller<int64_t>(-at / step, all_tasks) : 0;
+      for (at += int64_t{task} * step; task < all_tasks && at < length; ++task, at += step) {
+        Range own{0, all_blocks};
+        if (splits) own = {larger(-int(at < 0 ? at : 0) - kStartBlocks, 0),
+                           int(smaller<int64_t>(length - at - kStartBlocks, all_blocks))};
+        // From both ends in turn, for kernels that skip what a causal tile does not see.
+        const int tile = (task % 2 ? all_tasks - 1 - task / 2 : task / 2) * team + cta % team;
         Piece piece;
-        if (own.empty() || !find_piece(piece, params, sequence, index, task * team + cta % team, own)) continue;
+        if (own.empty() || !find_piece(piece, params.problem, sequence, index, tile, own)) continue;
         if (own.begin > 0) {
           piece.slot = cta;
         } else if (own.end < all_blocks) {
@@ -148,19 +154,6 @@ struct Shares {
     return cut;
   }
 
-  // Likewise if not `splits`. Every sequence counts as having the most tasks that one can have.
-  template <class Visit>
-  JFA_HOST_DEVICE void walk_whole_tasks(const DecodeParams& params, int cta, Visit visit) const {
-    const Problem& p = params.problem;
-    const int most_tasks = divide_up(p.kv_heads * row_tiles(p, p.queries), team);
-    for (int task = cta / team; task < p.batch * most_tasks; task += count) {
-      const int index = task / most_tasks, tile = task % most_tasks * team + cta % team;
-      const Sequence sequence = read_sequence(params, index);
-      Piece piece;
-      if (find_piece(piece, params, sequence, index, tile, {0, blocks(params, sequence)})) visit(piece);
-    }
-  }
-
  private:
   JFA_HOST_DEVICE int row_tiles(const Problem& p, int queries) const {
     return divide_up(queries * p.heads_per_kv, tile_rows);
@@ -170,18 +163,17 @@ struct Shares {
     return divide_up(p.kv_heads * row_tiles(p, sequence.queries), team);
   }
 
-  JFA_HOST_DEVICE int first_key(const DecodeParams& params, const Sequence& sequence) const {
-    return sequence.keys.begin - (params.paging.table ? sequence.keys.begin % copy_keys : 0);
-  }
+  JFA_HOST_DEVICE int task_length(int blocks) const { return splits ? kStartBlocks + blocks : 1; }
 
-  JFA_HOST_DEVICE int blocks(const DecodeParams& params, const Sequence& sequence) const {
-    return larger(divide_up(sequence.keys.end - first_key(params, sequence), block_keys), 1);
+  JFA_HOST_DEVICE int first_key(const Sequence& sequence) const { return sequence.keys.begin & -alignment; }
+
+  JFA_HOST_DEVICE int blocks(const Sequence& sequence) const {
+    return larger(divide_up(sequence.keys.end - first_key(sequence), block_keys), 1);
   }
 
   // False if the sequence has no such tile: its last task may leave some of the team idle.
-  JFA_HOST_DEVICE bool find_piece(Piece& piece, const DecodeParams& params, const Sequence& sequence, int index,
+  JFA_HOST_DEVICE bool find_piece(Piece& piece, const Problem& p, const Sequence& sequence, int index,
                                   int tile, Range own_blocks) const {
-    const Problem& p = params.problem;
     const int per_head = row_tiles(p, sequence.queries), first_row = tile % larger(per_head, 1) * tile_rows;
     if (tile >= p.kv_heads * per_head) return false;
     const int rows = smaller(sequence.queries * p.heads_per_kv - first_row, tile_rows);
@@ -189,7 +181,7 @@ struct Shares {
              sequence.band,
              sequence.keys,
              sequence.band.seen_by_all({first_row / p.heads_per_kv, divide_up(first_row + rows, p.heads_per_kv)}),
-             first_key(params, sequence) + own_blocks.begin * block_keys,
+             first_key(sequence) + own_blocks.begin * block_keys,
              own_blocks.size(),
              Piece::kWhole,
              own_blocks.begin == 0};

@@ -1,0 +1,85 @@
+// Hopper's decoding kernel: persistent CTAs, one on each SM, that each work through the pieces of a share.
+//
+//   Role            Warps     Fills                                Which is released by
+//   loader          0         pipeline, or narrow_pipeline         the consumers, or the widener
+//   scheduler       1         pieces                               all other roles
+//   query loaders   2 and 3   query_pipelines[c]                   consumer c, after the piece's last scores
+//   consumer 0      4 to 7
+//   consumer 1      8 to 11   (a 16-bit cache, and over 64 rows)
+//   widener         8 to 11   pipeline (an 8-bit cache)            the consumer
+#pragma once
+
+#include <cutlass/arch/grid_dependency_control.h>
+#include <cutlass/arch/reg_reconfig.h>
+
+#include "attention/decode/combine.cuh"
+#include "attention/decode/pieces.cuh"
+#include "attention/decode/sm90/consumer.cuh"
+#include "attention/decode/sm90/loads.cuh"
+
+namespace jfa::attention::sm90 {
+
+constexpr int kDecodeThreads = 3 * kWarpgroupThreads;
+
+__device__ inline void schedule_pieces(const DecodeArguments& args, PieceQueue& pieces) {
+  uint32_t number = 0;
+  for_each_piece(args.params, args.shares, args.workspace, blockIdx.x,
+                 [&](const Piece& piece) { pieces.push(number++, piece); });
+  if (lane_index() == 0) pieces.push(number, {});
+}
+
+template <class Entry>
+__global__ void __launch_bounds__(kDecodeThreads, 1) decode_kernel(const __grid_constant__ DecodeArguments args) {
+  using Config = DecodeConfig<Entry>;
+  extern __shared__ __align__(1024) char bytes[];
+  auto& shared = *reinterpret_cast<typename Config::Shared*>(bytes);
+  if (threadIdx.x == 0) {
+    cute::prefetch_tma_descriptor(&args.key);
+    cute::prefetch_tma_descriptor(&args.value);
+    shared.init(args.consumers);
+    cutlass::arch::fence_barrier_init();
+  }
+  __syncthreads();
+  cutlass::arch::wait_on_dependent_grids();
+  cutlass::arch::launch_dependent_grids();
+
+  const int warp = warp_index();
+  if (warp < kWarpgroupWarps) {
+    cutlass::arch::warpgroup_reg_dealloc<56>();
+    if (warp == 0) {
+      if constexpr (Config::kWidens) {
+        load_blocks<Config>(args, shared.pieces, shared.narrow_blocks, shared.narrow_pipeline);
+      } else {
+        load_blocks<Config>(args, shared.pieces, shared.blocks, shared.pipeline);
+      }
+    } else if (warp == 1) {
+      schedule_pieces(args, shared.pieces);
+    } else if (warp - 2 < args.consumers) {
+      load_queries<Config>(args, shared, warp - 2);
+    }
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<224>();
+    if (warp / kWarpgroupWarps <= args.consumers) {
+      DecodeConsumer<Config>(args, shared, warp - kWarpgroupWarps).run();
+    } else if constexpr (Config::kWidens) {
+      widen_blocks<Config>(shared);
+    }
+  }
+}
+
+template <class Entry>
+cudaError_t launch_decode(const DecodeParams& params, const Plan& plan, cudaStream_t stream) {
+  using Config = DecodeConfig<Entry>;
+  const Problem& p = params.problem;
+  const Shares shares(params, Entry::kRow, plan);
+  const auto workspace = lay_out<DecodeWorkspace>(params.workspace, p, Entry::kRow, shares);
+  const char* experiment = getenv("EX");
+  DecodeArguments args{params, shares, workspace, divide_up(workspace.rows, kWgmmaRows), experiment ? atoi(experiment) : 0, {}, {}};
+  JFA_RETURN_IF_ERROR(make_cache_map<Config::kCacheBytes>(args.key, p.key, p.key_dim, params, shares));
+  JFA_RETURN_IF_ERROR(make_cache_map<Config::kCacheBytes>(args.value, p.value, p.value_dim, params, shares));
+  JFA_RETURN_IF_ERROR(launch(decode_kernel<Entry>,
+                             {shares.ctas(), kDecodeThreads, sizeof(typename Config::Shared), !(args.experiment & 2)}, stream, args));
+  return launch_combine<typename Config::Element>(params, shares, workspace, Config::kDim, stream);
+}
+
+}  // namespace jfa::attention::sm90
