@@ -12,9 +12,10 @@ struct Paging {
   const int32_t* table;         // [N, pages_per_sequence]. Null for a dense cache, which has none of this.
   const int32_t* lengths;       // [N]
   const int32_t* query_starts;  // [N + 1]. Null for one query each.
+  const int32_t* window;        // [1], or null. It replaces window_left. If negative, no key is seen.
   int pages, pages_per_sequence;
   int page_size;  // A multiple of 16.
-  int tokens;
+  int tokens;  // The rows that no sequence owns are padding. They get 0, and an lse of -inf.
 };
 
 // A float for each KV head of each sequence.
@@ -45,6 +46,8 @@ struct DecodeParams {
   float *row_max, *row_sum;             // [N, H, G, T], or null: see RowStatistics.
   float* lse;                           // [tokens, H, G], or null. -inf for a row that sees nothing.
   void* workspace;
+  // The kernel before writes nothing that this one touches, so the two may run side by side.
+  bool is_independent;
 };
 
 // The columns of the tables of decoding kernels.

@@ -36,10 +36,10 @@ JFA_HOST_DEVICE Sequence read_sequence(const DecodeParams& params, int index) {
     const int first = clamped(starts ? starts[index] : index, 0, paging.tokens);
     const int queries = clamped(starts ? starts[index + 1] : index + 1, first, paging.tokens) - first;
     const int length = clamped(paging.lengths[index], 0, p.keys), offset = length - queries;
-    const int left = p.window_left < 0 ? length : smaller(p.window_left, length);
+    const int window = paging.window ? *paging.window : p.window_left < 0 ? length : p.window_left;
     sequence.first_token = first;
     sequence.queries = queries <= p.queries ? queries : 0;
-    sequence.band = {{0, queries}, {0, length}, {offset - left, offset + 1}};
+    sequence.band = {{0, queries}, {0, window < 0 ? 0 : length}, {offset - clamped(window, 0, length), offset + 1}};
   } else {
     sequence.first_token = int64_t{index} * p.queries;
     sequence.queries = p.queries;

@@ -26,6 +26,8 @@ __device__ inline void schedule_pieces(const DecodeArguments& args, PieceQueue& 
   for_each_piece(args.params, args.shares, args.workspace, blockIdx.x,
                  [&](const Piece& piece) { pieces.push(number++, piece); });
   if (lane_index() == 0) pieces.push(number, {});
+  // Whoever waits for this kernel counts on the one before it too.
+  if (args.params.is_independent) cutlass::arch::wait_on_dependent_grids();
 }
 
 template <class Entry>
@@ -40,7 +42,7 @@ __global__ void __launch_bounds__(kDecodeThreads, 1) decode_kernel(const __grid_
     cutlass::arch::fence_barrier_init();
   }
   __syncthreads();
-  cutlass::arch::wait_on_dependent_grids();
+  if (!args.params.is_independent) cutlass::arch::wait_on_dependent_grids();
   cutlass::arch::launch_dependent_grids();
 
   const int warp = warp_index();
