@@ -28,7 +28,6 @@ class Attention : public Handler {
     p.soft_cap = call.attribute<float>("soft_cap");
     const int window = call.attribute<int32_t>("window");
     p.window = window < 0 ? kMaxKeys : smaller(window, kMaxKeys);
-    p.fewest_queries = 1, p.most_queries = p.tokens, p.clears_padding = true;
     problems_.assign(call.batch_size() / p.kv_heads, p);
 
     using enum DType;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 
 #include "runtime/dtype.h"
 #include "runtime/host_device.h"
@@ -10,7 +11,7 @@
 namespace jfa::paged {
 
 constexpr int kPageMultiple = 16;  // The kernels take pages of any multiple of so many tokens.
-constexpr int kMaxKeys = 1 << 30;  // Of a sequence, so that the sum of two positions fits in an int.
+constexpr int kMaxKeys = 1 << 29;  // Of a sequence, so that the sum of three positions fits in an int.
 
 // A sequence's numbers, in range whatever the arrays hold.
 struct Sequence {
@@ -49,13 +50,19 @@ struct Params {
   void* out;   // [tokens, H, G, value_dim]
   float* lse;  // [tokens, H, G], or null.
 
-  // A launch serves the sequences with so many queries, and leaves the others' rows alone.
-  int fewest_queries, most_queries;
+  // A launch serves the sequences with at least so many queries, and leaves the others' rows alone.
+  int fewest_queries;
   bool clears_padding;  // Whether it also writes the rows of no sequence.
+  // Launches the decoding kernel, if that is to run beside Hopper's prefill kernel.
+  const std::function<void()>* launch_beside;
+  int rows_per_load;
   void* workspace;
 
   JFA_HOST_DEVICE int heads() const { return kv_heads * heads_per_kv; }
   JFA_HOST_DEVICE int capacity() const { return table_width * page_size; }  // At most kMaxKeys.
+
+  JFA_HOST_DEVICE const void* values() const { return value_pages ? value_pages : key_pages; }
+  JFA_HOST_DEVICE int value_page_dim() const { return value_pages ? value_dim : key_dim; }
 
   // For n up to N. The rows before start(0) and from start(N) on belong to no sequence.
   JFA_HOST_DEVICE int start(int n) const { return query_starts ? clamped(query_starts[n], 0, tokens) : n; }
@@ -68,9 +75,7 @@ struct Params {
             traced_window ? clamped(*traced_window, -1, kMaxKeys) : window};
   }
 
-  JFA_HOST_DEVICE bool serves(const Sequence& sequence) const {
-    return fewest_queries <= sequence.queries && sequence.queries <= most_queries;
-  }
+  JFA_HOST_DEVICE bool serves(const Sequence& sequence) const { return sequence.queries >= fewest_queries; }
 
   // For an entry below `table_width`.
   JFA_HOST_DEVICE int page(int n, int entry) const {

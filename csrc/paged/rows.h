@@ -6,14 +6,16 @@
 
 namespace jfa::paged {
 
-struct PrefillRow {
+struct Row {
   Family family;
   DType dtype;
   int page_bits;
   int key_dim;    // The largest that it serves, of keys and of values.
   int tile_rows;  // Pairs of a query and a query head.
   int block_keys;
-  int stages = 1;
+  int stages = 1;  // Of keys, and as many of values.
 };
+
+constexpr int ctas_per_multiprocessor(const Row& row) { return row.family == Family::kSm80 ? 2 : 1; }
 
 }  // namespace jfa::paged

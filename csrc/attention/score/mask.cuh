@@ -31,6 +31,14 @@ class Visibility {
     if (block.tile.compare_segments) hide_other_segments(block);
   }
 
+  // The thread's rows see these columns.
+  __device__ __forceinline__ Visibility(const Range (&seen)[2], int first_column) {
+    const int first = first_column + fragment_column(0);
+#pragma unroll
+    for (int r = 0; r < 2; ++r)
+      bits_[r] = columns_before(seen[r].end - first) & ~columns_before(seen[r].begin - first);
+  }
+
   __device__ bool operator()(int r, int c) const { return bits_[r] & Bits{1} << c; }
   __device__ void hide_if(bool hidden, int r, int c) {
     if (hidden) bits_[r] &= ~(Bits{1} << c);
