@@ -4,6 +4,7 @@ The handler applies the same rule again when the call runs, since only then is i
 batch.
 """
 
+import contextlib
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -99,7 +100,9 @@ class Planner:
         """Leaves room for the rule's choice on any of the GPUs. That kernel fits any larger share too."""
         plans = [_built_plans(call, gpu)[0] for gpu in gpus or _OTHER_MACHINES[:1]]
         if self._site.is_exported or not gpus:
-            plans += [_plans(call, gpu)[0] for gpu in _OTHER_MACHINES]
+            for gpu in _OTHER_MACHINES:
+                with contextlib.suppress(BlockedError):  # Some calls have kernels on Hopper alone.
+                    plans.append(_plans(call, gpu)[0])
         return Choice(call, plans[0], False, (), max(plan.workspace_bytes for plan in plans) + _PADDING_BYTES)
 
 
