@@ -1,6 +1,7 @@
 """`paged_attention` under JAX's transforms and on meshes, its errors, and which kernels it takes."""
 
 import functools
+import inspect
 import re
 
 import jax
@@ -17,6 +18,7 @@ from paged_cases import attend
 from paged_reference import FLOAT8, make_batch
 
 import jax_flashattn as jfa
+from jax_flashattn._ops.paged.operands import OPERANDS
 
 slow = pytest.mark.slow
 HEADS = {"query": P(None, "x"), **dict.fromkeys(("key_pages", "value_pages"), P(None, None, "x"))}
@@ -104,6 +106,16 @@ def test_heads_sharded_over_a_mesh(mode):
 def test_other_shardings_are_refused(specs, message):
     with jax.set_mesh(cpu_mesh(x=2)), pytest.raises(ValueError, match=message):
         jfa.paged_attention(**place(small(heads=(4, 1)), specs))
+
+
+def test_every_array_argument_has_a_row_and_reaches_the_handler(lower_for_cuda):
+    parameters = inspect.signature(jfa.paged_attention).parameters
+    arrays = {name for name, x in parameters.items() if re.search(r"\bArray|ndarray", str(x.annotation))}
+    assert {row.argument for row in OPERANDS.arguments} == arrays
+    inputs = dict.fromkeys(arrays, np.int32(2)) | small()
+    text = lower_for_cuda(lambda inputs: jfa.paged_attention(**inputs), inputs, devices=[H100])
+    names = re.search(r'operands = "([\w,]+)"', text)[1].split(",")
+    assert set(names) == {row.name for row in OPERANDS.arguments if not row.becomes}
 
 
 def test_there_are_no_gradients():
