@@ -36,6 +36,11 @@ def loss(implementation, hidden):
     return jfa.linear_cross_entropy(hidden, table, targets, implementation=implementation)
 
 
+def paged(implementation, pages):
+    table, lengths = np.arange(len(pages), dtype=np.int32)[None], np.int32([len(pages) * pages.shape[1]])
+    return jfa.paged_attention(pages[0], pages, pages, table, lengths, implementation=implementation)
+
+
 def query_gradient(implementation, x):
     def attend(query):
         return jfa.dot_product_attention(query, x, x, reproducible=True, implementation=implementation)
@@ -73,5 +78,6 @@ PROGRAMS = {
     "misaligned multi_matmul": misaligned(products, 3, (64, 128), (256, 64)),
     "misaligned attention": misaligned(attention, 5, (1, 128, 2, 64)),
     "misaligned kda": misaligned(kda, 1, (1, 128, 2, 64)),
+    "misaligned pages": misaligned(paged, 3, (4, 16, 2, 64)),
     "misaligned loss": misaligned(loss, 3, (128, 64)),
 }

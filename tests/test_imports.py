@@ -34,6 +34,8 @@ def is_allowed(package, name):
     target = rest[0] if rest and rest[0] in LEVELS else ""
     if folder == target == "_ops":  # No operator depends on another, but for those built on the grouped GEMM.
         builds_on_it = inner[:1] in (["experts"], ["multi_matmul"])
+        if inner[:1] == ["paged"] and rest[1:2] == ["attention"]:  # It shares attention's checks.
+            return True
         return rest[1:2] == inner[:1] or (builds_on_it and rest[1:2] == ["grouped_gemm"])
     return target == folder or LEVELS[target] < LEVELS[folder]
 

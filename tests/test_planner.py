@@ -219,7 +219,7 @@ def test_export_checks_name_the_released_targets():
     released = (
         "attention_forward attention_backward grouped_product grouped_outer_product kda_forward kda_backward"
     )
-    names = [*released.split(), "multi_matmul"]
+    names = [*released.split(), "multi_matmul", "paged_attention"]
     assert {check.is_custom_call() for check in jfa.export_checks()} == {f"jfa_{x}" for x in names}
 
 

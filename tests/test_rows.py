@@ -17,6 +17,7 @@ import jax
 import kda_reference
 import multi_matmul_cases
 import norm_reference
+import paged_cases
 import pinning
 import pytest
 import routing_cases
@@ -139,6 +140,11 @@ def multi_matmul(dtype):
     return Program(*multi_matmul_cases.program(dtype))
 
 
+@functools.cache
+def paged(name):
+    return Program(*paged_cases.for_row(name))
+
+
 def program_for(name):
     row = extension.rows[name]
     if name.startswith("cross_entropy"):
@@ -156,6 +162,8 @@ def program_for(name):
         return grouped_fused(row["dtype"])
     if name.startswith("grouped_gemm"):
         return grouped(row["dtype"], row["features"], row["pass"] == "dgrad")
+    if name.startswith("paged"):
+        return paged(name)
     if name.startswith("norm"):
         return norm(row["dtype"])
     assert name.startswith("kda"), f"{name} needs a program here"

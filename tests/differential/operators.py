@@ -19,6 +19,8 @@ import kda_bounds
 import kda_reference
 import norm_reference
 import numpy as np
+import paged_cases
+import paged_reference
 
 import jax_flashattn as jfa
 
@@ -349,6 +351,44 @@ def prepare_norm(case, implementation):
     return Trial(arrays | {"d_sum": cotangents[0], "d_out": cotangents[1]}, function, expected)
 
 
+def draw_paged(seed):
+    rng = np.random.default_rng(seed)
+    count, most_queries, most_keys = [(3, 9, 80), (4, 200, 600), (40, 1, 3000), (6, 70, 6000)][seed % 4]
+    queries = [pick(rng, 0, 1, most_queries, between(rng, 1, most_queries)) for _ in range(count - 1)]
+    queries.append(most_queries)
+    is_narrow, is_latent, kv_heads = rng.random() < 0.3, seed > 1 and rng.random() < 0.15, between(rng, 1, 3)
+    dims = [16 * between(rng, 1, 16) if is_narrow else 8 * between(rng, 1, 32) for _ in range(2)]
+    return {
+        "lengths": [n + pick(rng, 0, between(rng, 0, most_keys), between(rng, 0, 64)) for n in queries],
+        "queries": None if most_queries == 1 and rng.random() < 0.5 else queries,
+        "heads": (kv_heads * pick(rng, 1, 2, 3, 4, 8, 12), kv_heads),
+        "dims": (576, 512) if is_latent else pick(rng, dims, (128, 128)),
+        "page_size": pick(rng, 16, 32, 48, 64, 256),
+        "dtype": pick(rng, "bfloat16", "float16"),
+        "page_dtype": "float8_e4m3fn" if is_narrow else None,
+        "latent": is_latent,
+        "padding": pick(rng, 0, 3, 300),
+        "window": pick(rng, None, None, between(rng, 0, 40), between(rng, 0, most_keys)),
+        "options": some_of(rng, "logits_soft_cap", "sinks", "key_scale", "value_scale", chance=0.3),
+        "seed": seed,
+    }
+
+
+def prepare_paged(case, implementation):
+    rng, (heads, kv_heads) = np.random.default_rng([case["seed"], 1]), case["heads"]
+    inputs = paged_reference.make_batch(**{name: x for name, x in case.items() if name != "options"})
+    options = {
+        "logits_soft_cap": pick(rng, 2.0, 50.0),
+        "sinks": 3 * rng.standard_normal(heads, np.float32),
+        **{name: rng.standard_normal(kv_heads, np.float32) for name in ("key_scale", "value_scale")},
+    }
+    inputs |= {name: options[name] for name in case["options"]} | {"value_dim": case["dims"][1]}
+    if case["window"] is not None:
+        inputs["local_window_size"] = pick(rng, case["window"], np.asarray(case["window"], np.int32))
+    function = functools.partial(paged_cases.attend, implementation=implementation)
+    return Trial(inputs, function, paged_reference.attention(**inputs))
+
+
 class Operator(NamedTuple):
     draw: Callable
     prepare: Callable
@@ -356,6 +396,7 @@ class Operator(NamedTuple):
 
 OPERATORS = {
     "dot_product_attention": Operator(draw_attention, prepare_attention),
+    "paged_attention": Operator(draw_paged, prepare_paged),
     "grouped_matmul": Operator(draw_grouped, prepare_grouped),
     "multi_matmul": Operator(draw_multi, prepare_multi),
     "chunk_kda": Operator(draw_kda, prepare_kda),
