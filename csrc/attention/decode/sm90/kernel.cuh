@@ -26,8 +26,8 @@ __device__ inline void schedule_pieces(const DecodeArguments& args, PieceQueue& 
   for_each_piece(args.params, args.shares, args.workspace, blockIdx.x,
                  [&](const Piece& piece) { pieces.push(number++, piece); });
   if (lane_index() == 0) pieces.push(number, {});
-  // Whoever waits for this kernel counts on the one before it too.
-  if (args.params.is_independent) cutlass::arch::wait_on_dependent_grids();
+  // Whoever waits for this kernel counts on the one before too. Any earlier CTA would keep a later from its SM.
+  if (args.params.is_independent && blockIdx.x == gridDim.x - 1) cutlass::arch::wait_on_dependent_grids();
 }
 
 template <class Entry>
