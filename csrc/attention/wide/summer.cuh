@@ -1,0 +1,82 @@
+// The wide kernel's summers: two warpgroups, each of which sums the weighted values for half of the output.
+#pragma once
+
+#include "attention/decode/results.cuh"
+#include "attention/wide/shared.cuh"
+
+namespace jfa::attention::wide {
+
+template <class Shared>
+class Summer {
+  using Element = typename Shared::Element;
+  // ptxas refuses an instruction of 256 columns in a kernel that starts with 128 registers a thread.
+  static constexpr int kParts = 2, kPartColumns = kHalfColumns / kParts;
+  using Sums = Fragment<kPartColumns>[kParts];
+
+ public:
+  __device__ Summer(const Arguments& args, Shared& shared, int half, int warp)
+      : args_(args), shared_(shared), half_(half), first_row_(warp * kWarpRows) {}
+
+  __device__ __forceinline__ void run() {
+    auto& pipeline = shared_.weight_pipelines[half_];
+    shared_.for_each_piece([&](const Piece& piece) {
+      Sums out{};
+      const int blocks = warp_uniform(piece.blocks);
+#pragma unroll 1
+      for (int block = 0; block < blocks; ++block, ++step_) {
+        const uint32_t stage = pipeline.stage(step_), item = Shared::value_item(step_, half_);
+        pipeline.wait(step_);
+        rescale(out, shared_.corrections[stage]);
+        clear_unseen(shared_.half(item), piece.keys, piece.first_key + block * kBlockKeys);
+#pragma unroll
+        for (int part = 0; part < kParts; ++part) {
+          issue_wgmma(out[part], shared_.weights[stage].rows(),
+                      shared_.half(item).template columns<kPartColumns>(part), true);
+        }
+        wait_wgmma<0>(out);
+        shared_.half_pipeline.release_in_cluster(item, args_.cluster_ctas);
+        if (block < blocks - 1) pipeline.release(step_);
+      }
+
+      const RowStatistics* all = shared_.statistics[pipeline.stage(step_ - 1)] + first_row_;
+      const RowStatistics statistics[2] = {all[fragment_row(0)], all[fragment_row(1)]};
+      pipeline.release(step_ - 1);
+      Piece ended = piece;
+      ended.slot = warp_uniform(piece.slot);  // Or ptxas keeps the whole role out of uniform registers.
+#pragma unroll
+      for (int part = 0; part < kParts; ++part) {
+        store_piece<Element, kValueDim>(args_.params, args_.workspace, ended, first_row_,
+                                        half_ * kHalfColumns + part * kPartColumns, out[part], statistics);
+      }
+    });
+  }
+
+ private:
+  __device__ __forceinline__ void rescale(Sums& out, const float* corrections) const {
+    const int row = first_row_ + fresh_lane_index() / 4;
+    const float factors[2] = {corrections[row], corrections[row + 8]};
+    if (__any_sync(kWholeWarp, factors[0] != 1 || factors[1] != 1)) {
+#pragma unroll
+      for (auto& part : out) part.for_each([&](float& sum, int r, int) { sum *= factors[r]; });
+    }
+  }
+
+  // Values outside `keys` have weight 0, but may be NaN.
+  __device__ __forceinline__ void clear_unseen(typename Shared::Half& values, Range keys, int first_key) const {
+    if (__all_sync(kWholeWarp, keys.contains(Range{first_key, first_key + kBlockKeys}))) return;
+#pragma unroll 1
+    for (int row = first_row_; row < first_row_ + kWarpRows; ++row) {
+      if (__all_sync(kWholeWarp, keys.contains(first_key + row))) continue;
+      *reinterpret_cast<uint4*>(values.vector(row, 8 * fresh_lane_index())) = {};
+    }
+    cutlass::arch::fence_view_async_shared();
+    sync_warpgroup(kFirstSummerBarrier + half_);
+  }
+
+  const Arguments& args_;
+  Shared& shared_;
+  const int half_, first_row_;
+  uint32_t step_ = 0;
+};
+
+}  // namespace jfa::attention::wide
