@@ -52,13 +52,14 @@ class Scorer {
         make_logits(scores, scale);
         if (has_edge) mask(scores, piece, first_key);
         const bool is_last = block == blocks - 1;
-        store_weights(scores, is_last);
+        store_weights(scores, piece.tile, is_last);
         for (int half = 0; !Shared::kLatent && half < kHalves; ++half) {
           shared_.half_pipeline.wait(Shared::value_item(step_, half));
         }
         if (!Shared::kLatent || is_last || args_.late < 2) hand_over(0, step_);
         if (!Shared::kLatent || is_last || args_.late < 1) hand_over(1, step_);
       }
+      store_statistics(piece);
     });
   }
 
@@ -138,7 +139,7 @@ class Scorer {
     }
   }
 
-  __device__ __forceinline__ void store_weights(Scores& scores, bool is_last) {
+  __device__ __forceinline__ void store_weights(Scores& scores, const DecodeTile& tile, bool is_last) {
     const PerRow highest = softmax_.highest(scores);
     PerRow correction{1, 1};
     if (softmax_.needs_rescale(highest)) correction = softmax_.update_max(highest, scores);
@@ -157,11 +158,30 @@ class Scorer {
       const int row = first_row_ + lane / 4 + 8 * r;
       if (lane % 4 == 0) shared_.corrections[stage][row] = correction.values[r];
       if (is_last) {
-        const RowStatistics statistics = softmax_.finish(r);
-        if (lane % 4 == 0) shared_.statistics[stage][row] = statistics;
+        const float sum = softmax_.finish(r).sum;
+        const float value_scale = args_.params.value_scales.at(tile.sequence, tile.kv_head);
+        if (lane % 4 == 0) shared_.factors[stage][row] = sum == 0 ? 0 : __fdividef(value_scale, sum);
       }
     }
     cutlass::arch::fence_view_async_shared();
+  }
+
+  __device__ __forceinline__ void store_statistics(const Piece& piece) const {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const int lane = fresh_lane_index(), row = first_row_ + lane / 4 + 8 * r;
+      const RowStatistics statistics = softmax_.finish(r);
+      if (lane % 4 == 0 && row < piece.tile.rows) {
+        if (piece.slot == Piece::kWhole) {
+          const DecodedRow at(args_.params.problem, piece.tile, row);
+          at.store_statistics(args_.params, piece.tile.sequence, statistics);
+        } else {
+          args_.workspace.partial_max[piece.slot * args_.workspace.rows + row] = statistics.max;
+          args_.workspace.partial_sum[piece.slot * args_.workspace.rows + row] = statistics.sum;
+        }
+      }
+      __syncwarp();
+    }
   }
 
   __device__ void hand_over(int half, uint32_t step) { shared_.weight_pipelines[half].commit_by_warp(step); }

@@ -55,9 +55,8 @@ struct Shared {
   SharedMatrix<Element, kTileRows, kBlockKeys> weights[kWeightStages];
   Rotary rotary[kLatent ? kRotaryStages : 1];
   // These travel with the weights: what to multiply each row of the output by before they are added and,
-  // with a piece's last ones, its statistics.
-  float corrections[kWeightStages][kTileRows];
-  RowStatistics statistics[kWeightStages][kTileRows];
+  // with a piece's last ones, afterwards.
+  float corrections[kWeightStages][kTileRows], factors[kWeightStages][kTileRows];
   Piece pieces[kPieceStages];
 
   Pipeline<kStages> half_pipeline;

@@ -20,6 +20,7 @@ class Summer {
   __device__ __forceinline__ void run() {
     auto& pipeline = shared_.weight_pipelines[half_];
     shared_.for_each_piece([&](const Piece& piece) {
+      sync_warpgroup(kFirstSummerBarrier + half_);
       Sums out{};
       const int blocks = warp_uniform(piece.blocks);
 #pragma unroll 1
@@ -38,16 +39,8 @@ class Summer {
         if (block < blocks - 1) pipeline.release(step_);
       }
 
-      const RowStatistics* all = shared_.statistics[pipeline.stage(step_ - 1)] + first_row_;
-      const RowStatistics statistics[2] = {all[fragment_row(0)], all[fragment_row(1)]};
+      store(out, piece, shared_.factors[pipeline.stage(step_ - 1)]);
       pipeline.release(step_ - 1);
-      Piece ended = piece;
-      ended.slot = warp_uniform(piece.slot);  // Or ptxas keeps the whole role out of uniform registers.
-#pragma unroll
-      for (int part = 0; part < kParts; ++part) {
-        store_piece<Element, kValueDim>(args_.params, args_.workspace, ended, first_row_,
-                                        half_ * kHalfColumns + part * kPartColumns, out[part], statistics);
-      }
     });
   }
 
@@ -71,6 +64,34 @@ class Summer {
     }
     cutlass::arch::fence_view_async_shared();
     sync_warpgroup(kFirstSummerBarrier + half_);
+  }
+
+  __device__ __forceinline__ void store(const Sums& out, const Piece& piece, const float* factors) const {
+    const Problem& p = args_.params.problem;
+    const int slot = warp_uniform(piece.slot), first_column = half_ * kHalfColumns;
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const int lane = fresh_lane_index(), row = first_row_ + lane / 4 + 8 * r;
+      const bool exists = row < piece.tile.rows;
+      const float factor = factors[row];
+      auto pair = [&](int j) {  // This thread's, of columns 8j to 8j + 7.
+        const auto& part = out[8 * j / kPartColumns];
+        const int c = 2 * j % part.kColumns;
+        return float2{factor * part(r, c), factor * part(r, c + 1)};
+      };
+      if (slot == Piece::kWhole) {
+        const int64_t index = DecodedRow(p, piece.tile, row).index;
+        store_words<kHalfColumns>(static_cast<Element*>(args_.params.out) + index * p.value_dim + first_column,
+                                  exists ? p.value_dim - first_column : 0,
+                                  [&](int j) { return pack_pair<Element>(pair(j).x, pair(j).y); });
+      } else if (exists) {
+        const int64_t index = slot * args_.workspace.rows + row;
+        float* to = args_.workspace.partial_out + index * kValueDim + first_column + lane % 4 * 2;
+#pragma unroll
+        for (int j = 0; j < kHalfColumns / 8; ++j) store_vector(to + 8 * j, pair(j));
+      }
+      __syncwarp();
+    }
   }
 
   const Arguments& args_;
