@@ -6,9 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from . import kv_cache
 from .flax_attention import FixedAttention, boolean_mask, flax_attention, merge_options
 
-# (queries or keys [..., T, heads, dim], their positions [T]) -> the same shape
+# (queries or keys [..., T, heads, dim], their positions [T] or [..., T]) -> the same shape
 QKTransform = Callable[[jax.Array, jax.Array], jax.Array]
 
 
@@ -39,6 +40,15 @@ def attend(
     return flax_attention(query, key, value, **merge_options(options, flax_keywords))
 
 
+def decode(
+    cache: kv_cache.Cache, key: jax.Array, value: jax.Array, options: dict[str, Any], mask: Any, rolling: bool
+) -> kv_cache.Step:
+    """`kv_cache.decode`, for a module that keeps the call's `mask` apart from its other options."""
+    if rolling and mask is not None:
+        raise ValueError("mask is given; expected None, since a rolling cache's keys change places")
+    return kv_cache.decode(cache, key, value, options, rolling)
+
+
 def default_inputs(inputs_q: jax.Array, inputs_k: Any, inputs_v: Any) -> tuple[jax.Array, jax.Array]:
     """Keys default to the queries' inputs, and values to the keys'."""
     if inputs_k is None and inputs_v is not None:
@@ -55,10 +65,12 @@ def transform_query_key(
         if positions is not None:
             raise ValueError("qk_transform is None; expected a function, since only it reads input_positions")
         return query, key
-    query, key = (
-        transform(x, start + jnp.arange(x.shape[-3], dtype=jnp.int32) if positions is None else positions)
-        for x in (query, key)
-    )
+
+    def counted(x: jax.Array) -> jax.Array:
+        steps = jnp.expand_dims(jnp.arange(x.shape[-3], dtype=jnp.int32), range(jnp.ndim(start)))
+        return jnp.expand_dims(start, -1) + steps
+
+    query, key = (transform(x, counted(x) if positions is None else positions) for x in (query, key))
     return query, key
 
 

@@ -25,11 +25,16 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         is_causal: The default for calls.
         local_window_size: The default for calls.
         implementation: As for `dot_product_attention`.
+        index_per_row: Give the cache an index for each row, so that rows of different lengths decode
+            together. A call's `query_seq_lengths` then says how many of each row's tokens count.
+        rolling_cache: Keep only the keys of `local_window_size` in the cache, which then never fills.
     """
 
     is_causal: bool | None = None
     local_window_size: Window = None
     implementation: AttentionImplementation = None
+    index_per_row: bool = False
+    rolling_cache: bool = False
 
     @nn.compact
     def __call__(  # type: ignore[override]
@@ -69,7 +74,8 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
             segment_ids: Likewise.
             qk_transform: Called as `qk_transform(x, positions)` on the queries and on the keys,
                 [..., T, heads, dim], before the cache: the place for rotary positions.
-            input_positions: The positions for `qk_transform`. By default int32[T], from the cache index or 0.
+            input_positions: The positions for `qk_transform`. By default int32[T], from the cache index or 0;
+                int32[..., T] when decoding with `index_per_row`.
             **options: Any other option of `dot_product_attention`, such as `bias` or `sinks`.
         """
         if inputs_kv is not None:
@@ -87,20 +93,15 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
         options = shared.with_bound_options(self.attention_fn, nn.dot_product_attention, defaults | options)
         # As in Flax, the call that finds no cache makes one of its own length, and leaves it empty.
         decode = self.decode and self.has_variable("cache", "cached_key")
-        if self.decode:
-            cached_key = self.variable("cache", "cached_key", jnp.zeros, key.shape, key.dtype)
-            cached_value = self.variable("cache", "cached_value", jnp.zeros, value.shape, value.dtype)
-            cache_index = self.variable("cache", "cache_index", jnp.zeros, (), jnp.int32)
-        index = cache_index.value if decode else 0
+        variables = self._cache(key, value, options) if self.decode else []
+        index = variables[2].value if decode else 0
         shared.check_ring_positions(options, qk_transform, input_positions)
         query, key = shared.transform_query_key(qk_transform, query, key, index, input_positions)
         if decode:
-            options = kv_cache.decode_options(cache_index.value, key.shape[-3], options)
-            key = cached_key.value = kv_cache.append_to_cache("key", cached_key.value, key, cache_index.value)
-            value = cached_value.value = kv_cache.append_to_cache(
-                "value", cached_value.value, value, cache_index.value
-            )
-            cache_index.value = options["key_value_seq_lengths"]
+            cache = kv_cache.Cache(*(variable.value for variable in variables))
+            key, value, options, cache = shared.decode(cache, key, value, options, mask, self.rolling_cache)
+            for variable, x in zip(variables, cache, strict=True):
+                variable.value = x
 
         deterministic = self.dropout_rate == 0 or nn.merge_param(
             "deterministic", self.deterministic, deterministic
@@ -132,6 +133,20 @@ class MultiHeadDotProductAttention(nn.MultiHeadDotProductAttention):
             dot_general_cls=self.out_dot_general_cls,
             name="out",
         )(out)
+
+    @nn.nowrap
+    def _cache(self, key: jax.Array, value: jax.Array, options: dict[str, Any]) -> list[nn.Variable]:
+        batch = key.shape[:-3]
+
+        def empty(x: jax.Array) -> jax.Array:
+            length = kv_cache.rolling_length(options) if self.rolling_cache else x.shape[-3]
+            return jnp.zeros((*batch, length, *x.shape[-2:]), x.dtype)
+
+        return [
+            self.variable("cache", "cached_key", empty, key),
+            self.variable("cache", "cached_value", empty, value),
+            self.variable("cache", "cache_index", jnp.zeros, batch if self.index_per_row else (), jnp.int32),
+        ]
 
     @nn.nowrap
     def _dense(self, **kwargs: Any) -> nn.DenseGeneral:

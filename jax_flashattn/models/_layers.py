@@ -181,8 +181,8 @@ class SelfAttention(Mixer):
     def attend_to_cache(
         self, query: jax.Array, key: jax.Array, value: jax.Array, decode: Decoding
     ) -> jax.Array:
-        """Unlike Flax's cache, this one has an index for each row. Later tokens overwrite a row's padding."""
-        attention, (batch, length) = self.attention, query.shape[:2]
+        """The layers share one index, which may differ by row. Later tokens overwrite a row's padding."""
+        attention, length = self.attention, query.shape[1]
         if attention.query_ln is not None and attention.key_ln is not None:
             query, key = attention.query_ln(query), attention.key_ln(key)
         positions = decode.start[..., None] + jnp.arange(length, dtype=jnp.int32)
@@ -190,12 +190,9 @@ class SelfAttention(Mixer):
             query, key = (rotate(a, positions, self.frequencies) for a in (query, key))
         query, key = query.astype(value.dtype), key.astype(value.dtype)
 
+        index = decode.start.squeeze()  # A lone row then needs no scatter.
         for name, cache, new in [("key", self.cached_key, key), ("value", self.cached_value, value)]:
-            if decode.start.size > 1:  # Only `generate` has an index for each row, and it leaves room.
-                places = jnp.arange(batch, dtype=jnp.int32)[:, None], positions
-                cache[...] = cache[...].at[places].set(new, mode="clip", unique_indices=True)
-            else:
-                cache[...] = kv_cache.append_to_cache(name, cache[...], new, decode.start.reshape(()))
+            cache[...] = kv_cache.append_to_cache(name, cache[...], new, index)
         options: dict[str, Any] = {
             "is_causal": True,
             "local_window_size": attention.local_window_size,

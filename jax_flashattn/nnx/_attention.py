@@ -9,6 +9,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from .. import _core
+from .._core.arguments import as_flag
 from .._layers import attention_modules as shared
 from .._layers import kv_cache
 from .._layers.flax_attention import given
@@ -26,9 +27,14 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         is_causal: The default for calls.
         local_window_size: The default for calls.
         implementation: As for `dot_product_attention`.
+        index_per_row: Give the cache an index for each row, so that rows of different lengths decode
+            together. A call's `query_seq_lengths` then says how many of each row's tokens count.
+        rolling_cache: Keep only the keys of `local_window_size` in the cache, which then never fills.
         **kwargs: As for Flax's module. `attention_fn` may only be `flax_attention`, perhaps with options
             bound by `make_flax_attention` or `functools.partial`.
     """
+
+    index_per_row = rolling_cache = False  # For a module that was pickled without them.
 
     def __init__(
         self,
@@ -36,6 +42,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         is_causal: bool | None = None,
         local_window_size: Window = None,
         implementation: AttentionImplementation = None,
+        index_per_row: bool = False,
+        rolling_cache: bool = False,
         **kwargs: Any,
     ) -> None:
         _core.check_implementation(implementation, IMPLEMENTATIONS)
@@ -43,6 +51,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         self.is_causal = is_causal
         self.local_window_size = local_window_size
         self.implementation = implementation
+        self.index_per_row = as_flag("index_per_row", index_per_row)
+        self.rolling_cache = as_flag("rolling_cache", rolling_cache)
         self._with_defaults({})  # Refuses a foreign attention_fn at once.
 
     def __call__(  # type: ignore[override]
@@ -85,7 +95,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             qkv_sharding: That of the projected queries, keys and values.
             qk_transform: Called as `qk_transform(x, positions)` on the queries and on the keys,
                 [..., T, heads, dim], before the cache: the place for rotary positions.
-            input_positions: The positions for `qk_transform`. By default int32[T], from the cache index or 0.
+            input_positions: The positions for `qk_transform`. By default int32[T], from the cache index or 0;
+                int32[..., T] when decoding with `index_per_row`.
             **options: Any other option of `dot_product_attention`, such as `bias` or `sinks`.
         """
         inputs_k, inputs_v = shared.default_inputs(inputs_q, inputs_k, inputs_v)
@@ -103,12 +114,9 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         index = self._cache()[2][...] if decode else 0
         shared.check_ring_positions(options, qk_transform, input_positions)
         query, key = shared.transform_query_key(qk_transform, query, key, index, input_positions)
-        tokens = key.shape[-3]
         if decode:
-            cached_key, cached_value, cache_index = self._cache()
-            options = kv_cache.decode_options(cache_index[...], tokens, options)
-            key = kv_cache.append_to_cache("key", cached_key[...], key, cache_index[...])
-            value = kv_cache.append_to_cache("value", cached_value[...], value, cache_index[...])
+            cache = kv_cache.Cache(*(variable[...] for variable in self._cache()))
+            key, value, options, cache = shared.decode(cache, key, value, options, mask, self.rolling_cache)
 
         dropout_rng = self._dropout_rng(deterministic, rngs)
         out = shared.attend(
@@ -126,19 +134,25 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             module=self if sow_weights else None,
         )
         if decode:  # only now, so that a refused call leaves the cache as it was
-            cached_key[...], cached_value[...], cache_index[...] = key, value, index + tokens
+            for variable, x in zip(self._cache(), cache, strict=True):
+                variable[...] = x
         return self.out(out, out_sharding=out_sharding)
 
     def init_cache(self, input_shape: Sequence[int], dtype: DTypeLike | None = None) -> None:
         """Makes an empty key-value cache for decoding.
 
         Args:
-            input_shape: [..., max_length, features].
+            input_shape: [..., max_length, features]. A rolling cache has its window's length instead.
             dtype: The cache's; by default the module's, or else float32.
         """
         if dtype is None:
             dtype = jnp.float32 if self.dtype is None else self.dtype
-        super().init_cache(input_shape, dtype)
+        *batch, length, features = input_shape
+        if self.rolling_cache:
+            length = kv_cache.rolling_length(self._with_defaults({}))
+        super().init_cache((*batch, length, features), dtype)
+        if self.index_per_row:
+            self.cache_index = nnx.Cache(jnp.zeros(batch, jnp.int32))
 
     def _with_defaults(self, options: dict[str, Any]) -> dict[str, Any]:
         defaults = given(
