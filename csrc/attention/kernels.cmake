@@ -89,6 +89,14 @@ kernel_table(attention_backward sm90 ROW attention::BackwardRow HEADER attention
   "16-bit  two_kernel  plain      192      192        128         64            2       2             8            0             128              5          1024"
   "16-bit  two_kernel  plain      256      256        128         64            2       1             2            0             128              3          1280")
 
+# The widest heads, for any number of queries. A stage holds 256 columns of a block.
+kernel_table(attention_wide sm90 ROW attention::DecodeRow HEADER attention/wide/kernel.cuh
+  LAUNCH attention::wide::launch_wide OPTIONS ${options} FILE all
+  NAME d@dims@/cache@cache_bits@ ROWS
+  "dtype   cache_bits  key_dim  value_dim  tile_rows  block_keys  stages  values_in_keys"
+  "16-bit  16          512      512        64         64          5       false"
+  "16-bit  16          576      512        64         64          5       true")
+
 # Here the general kernels serve dropout too.
 kernel_table(attention_forward sm80 ROW attention::ForwardRow HEADER attention/forward/sm80/launch.cuh
   LAUNCH attention::sm80::launch_forward OPTIONS ${options} FILE d@head_dim@

@@ -57,11 +57,15 @@ std::vector<Kernel<Row>> tightest_rows(const Problem& p, Features needed, Family
   return rows;
 }
 
+inline int widest_tiled_dim() { return std::ranges::max(table<ForwardRow>(), {}, &ForwardRow::key_dim).key_dim; }
+
+inline bool is_wide(const Problem& p) { return larger(p.key_dim, p.value_dim) > widest_tiled_dim(); }
+
 inline void check_head_dims(const Problem& p) {
-  const int most = std::ranges::max(table<ForwardRow>(), {}, &ForwardRow::key_dim).key_dim;
-  if (const int dim = larger(p.key_dim, p.value_dim); dim > most) {
-    throw Unsupported("the head dimension is " + std::to_string(dim),
-                      "The kernels take at most " + std::to_string(most));
+  if (is_wide(p)) {
+    throw Unsupported("the head dimension is " + std::to_string(larger(p.key_dim, p.value_dim)),
+                      "The kernels take at most " + std::to_string(widest_tiled_dim()) +
+                          ", or 512 in a forward pass on Hopper with no mask, bias, segments or dropout");
   }
 }
 
@@ -148,6 +152,9 @@ inline bool decoding_pays(const DecodeParams& params, const DecodeRow& row, cons
 inline std::vector<Plan> plan_forward(const ForwardParams& params, Gpu gpu) {
   using enum ForwardRow::Kind;
   const Problem& p = params.problem;
+  if (is_wide(p) && decode_serves(p)) {
+    if (auto plans = plan_decode(as_decoding(params), gpu); !plans.empty()) return plans;
+  }
   check_head_dims(p);
   const Features needed = needed_features(p);
   std::vector<Plan> plans;

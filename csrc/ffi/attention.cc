@@ -142,7 +142,7 @@ class Forward : public Handler {
   void launch(const Plan& plan, void* workspace, Stream stream) const override {
     ForwardParams params = params_;
     params.workspace = workspace;
-    if (plan.kernel.starts_with("attention_decode/")) return launch_plan(as_decoding(params), plan, stream);
+    if (!plan.kernel.starts_with("attention_forward/")) return launch_plan(as_decoding(params), plan, stream);
     launch_plan(params, plan, stream);
   }
 
