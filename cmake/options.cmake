@@ -29,4 +29,4 @@ build_option(JAX_FLASHATTN_CUDA_ARCHS  auto                     auto none 80 86 
 # These narrow the set of kernels, for short rebuilds.
 build_option(JAX_FLASHATTN_OPERATORS   "${OPERATORS}"           ${OPERATORS})
 build_option(JAX_FLASHATTN_DTYPES      "bfloat16;float16"       bfloat16 float16)
-build_option(JAX_FLASHATTN_HEAD_DIMS   "64;128;256"             64 128 256)
+build_option(JAX_FLASHATTN_HEAD_DIMS   "64;128;256;512"         64 128 256 512)

@@ -48,9 +48,9 @@ function(add_row columns cells)
   string(APPEND TABLE_ENTRIES "    {\"${name}\", \"${description}\", ${TABLE_ROW}{${fields}}},\n")
   set(TABLE_ENTRIES "${TABLE_ENTRIES}" PARENT_SCOPE)
 
-  # The build option, and FILE, count a dimension as the next power of two.
+  # The build option, and FILE, count a dimension as the next power of two, and MLA's 576 as 512.
   set(head_dim 64)
-  while("key_dim" IN_LIST columns AND head_dim LESS key_dim)
+  while("key_dim" IN_LIST columns AND head_dim LESS key_dim AND head_dim LESS 512)
     math(EXPR head_dim "2 * ${head_dim}")
   endwhile()
   if(KERNEL_FAMILIES AND OPERATOR IN_LIST JAX_FLASHATTN_OPERATORS
