@@ -1,0 +1,56 @@
+"""MLA through paged_attention, and pages of 512, against the reference."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from element_bounds import assert_within_bounds
+from paged_reference import attention, make_batch
+
+import jax_flashattn as jfa
+
+# Each is the batch, and the options of the call.
+CASES = {
+    "decoding": ({"lengths": [1, 63, 64, 65, 0, 700, 2100], "heads": (16, 1), "page_size": 64}, {}),
+    "128_heads": ({"lengths": [130, 1500, 17], "heads": (128, 1), "padding": 2}, {}),
+    "drafts": ({"lengths": [900, 3, 200], "queries": [3, 3, 3], "heads": (40, 1), "page_size": 48}, {}),
+    "chunks": (
+        {"lengths": [333, 5, 1200, 90], "queries": [333, 1, 70, 0], "heads": (5, 1), "padding": 3},
+        {"scale": 0.3},
+    ),
+    "chunks_of_128_heads": (
+        {"lengths": [70, 300], "queries": [70, 2], "heads": (128, 1), "page_size": 128},
+        {},
+    ),
+    "options": (
+        {"lengths": [1000, 40, 517], "queries": [1, 9, 30], "heads": (6, 2), "window": 300, "page_size": 32},
+        {
+            "local_window_size": 300,
+            "logits_soft_cap": 2.5,
+            "sinks": np.float32([3, -np.inf, 0, 8, 1, -2]),
+            "key_scale": np.float32([2, -0.5]),
+        },
+    ),
+    "narrower": ({"lengths": [300, 77], "heads": (3, 1), "dims": (328, 264), "dtype": jnp.float16}, {}),
+    "separate_values": (
+        {"lengths": [700, 90], "queries": [1, 40], "heads": (8, 2), "dims": (512, 512), "latent": False},
+        {"value_scale": np.float32([2, -0.5])},
+    ),
+}
+
+
+def check(name, implementation, **changes):
+    batch, options = CASES[name]
+    batch = {"dims": (576, 512), "latent": True} | batch | changes
+    arrays = make_batch(**batch)
+    options = options | ({"value_dim": batch["dims"][1]} if batch["latent"] else {})
+    call = functools.partial(jfa.paged_attention, return_residual=True, implementation=implementation)
+    out, lse = jax.jit(functools.partial(call, **options))(**arrays)
+    assert_within_bounds({"out": out, "lse": lse}, attention(**arrays, **options))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_ragged_batches(kernels, name):
+    check(name, kernels)
