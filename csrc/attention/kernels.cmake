@@ -95,7 +95,8 @@ kernel_table(attention_wide sm90 ROW attention::DecodeRow HEADER attention/wide/
   NAME d@dims@/cache@cache_bits@ ROWS
   "dtype   cache_bits  key_dim  value_dim  tile_rows  block_keys  stages  values_in_keys"
   "16-bit  16          512      512        64         64          5       false"
-  "16-bit  16          576      512        64         64          5       true")
+  "16-bit  16          576      512        64         64          5       true"
+  "16-bit   8          576      512        64         64          5       true")
 
 # Here the general kernels serve dropout too.
 kernel_table(attention_forward sm80 ROW attention::ForwardRow HEADER attention/forward/sm80/launch.cuh

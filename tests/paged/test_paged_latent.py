@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from element_bounds import assert_within_bounds
-from paged_reference import attention, make_batch
+from paged_reference import FLOAT8, attention, make_batch
 
 import jax_flashattn as jfa
 
@@ -54,3 +54,8 @@ def check(name, implementation, **changes):
 @pytest.mark.parametrize("name", CASES)
 def test_ragged_batches(kernels, name):
     check(name, kernels)
+
+
+@pytest.mark.parametrize("name", ["decoding", "128_heads", "options"])
+def test_8_bit_pages(kernels, name):
+    check(name, kernels, page_dtype=FLOAT8)

@@ -7,12 +7,14 @@
 //   Role        Who             Job
 //   loader      warp 0          copies each block of 64 keys in halves of 256 columns
 //   scheduler   warp 1          finds the CTA's pieces
+//   wideners    warps 2 and 3   turn an 8-bit cache into 16 bits
 //   scorer      warpgroup 1     scores and softmax
 //   summer h    warpgroup 2+h   weighted values, for half h of the columns
 //
 //   Barrier               Filled by   Waited for by    Released
 //   piece_pipeline        scheduler   all other roles  by each, at the piece's end
 //   half_pipeline         loader      scorer           by a half's last reader, in all CTAs of the cluster
+//   widened_pipeline      wideners    scorer           (with 8 bits; the wideners then wait for the loader)
 //   weight_pipelines[h]   scorer      summer h         after its product
 //
 // The scorer hands over a block's weights only once its values have arrived.
@@ -26,6 +28,7 @@
 #include "attention/wide/scorer.cuh"
 #include "attention/wide/summer.cuh"
 #include "attention/wide/trim.h"
+#include "attention/wide/widener.cuh"
 
 namespace jfa::attention::wide {
 
@@ -56,6 +59,7 @@ __global__ void __launch_bounds__(kThreads, 1) wide_attention(const __grid_const
   extern __shared__ __align__(1024) char bytes[];
   auto& shared = *reinterpret_cast<Shared<Entry>*>(bytes);
   if (threadIdx.x == 0) {
+    cute::prefetch_tma_descriptor(&args.key);
     shared.init(args.cluster_ctas);
     cutlass::arch::fence_barrier_init();
   }
@@ -68,6 +72,7 @@ __global__ void __launch_bounds__(kThreads, 1) wide_attention(const __grid_const
     cutlass::arch::warpgroup_reg_dealloc<kLoaderRegisters>();
     if (warp == 0) Loader(args, shared).run();
     if (warp == 1) schedule(args, shared);
+    if (warp >= 2 && Shared<Entry>::kWidens) widen(shared, warp - 2);
   } else if (warpgroup == 1) {
     cutlass::arch::warpgroup_reg_alloc<kScorerRegisters>();
     Scorer(args, shared, warp).run();
@@ -81,16 +86,17 @@ inline int knob(const char* name, int otherwise) { return getenv(name) ? atoi(ge
 
 template <class Entry>
 cudaError_t launch_wide(const DecodeParams& params, const Plan& plan, cudaStream_t stream) {
+  constexpr int kCacheBytes = Entry::kRow.cache_bits / 8;
   const Problem& p = params.problem;
   const Shares shares(params, Entry::kRow, plan);
   // Neighbours in a team share a KV head if its tiles come in pairs, whatever the sequence.
   const bool has_pairs = params.paging.table ? p.heads_per_kv % (2 * kTileRows) == 0
                                              : divide_up(p.queries * p.heads_per_kv, kTileRows) % 2 == 0;
   Arguments args{params, shares, lay_out<DecodeWorkspace>(params.workspace, p, Entry::kRow, shares),
-                 has_pairs && shares.team % 2 == 0 && knob("W_PAIR", 1) ? 2 : 1, knob("W_LATE", 1), knob("W_PREFETCH", 0), knob("W_EVICT", 0)};
-  JFA_RETURN_IF_ERROR(sm90::make_cache_map<2>(args.key, p.key, p.key_dim, params, shares));
+                 has_pairs && shares.team % 2 == 0 && knob("W_PAIR", 1) ? 2 : 1, knob("W_LATE", 1), knob("W_PREFETCH", 0), knob("W_EVICT", 0), {}, {}};
+  JFA_RETURN_IF_ERROR(sm90::make_cache_map<kCacheBytes>(args.key, p.key, p.key_dim, params, shares));
   if (!Entry::kRow.values_in_keys) {
-    JFA_RETURN_IF_ERROR(sm90::make_cache_map<2>(args.value, p.value, p.value_dim, params, shares));
+    JFA_RETURN_IF_ERROR(sm90::make_cache_map<kCacheBytes>(args.value, p.value, p.value_dim, params, shares));
   }
   JFA_RETURN_IF_ERROR(launch(wide_attention<Entry>,
                              {shares.ctas(), kThreads, sizeof(Shared<Entry>), true, args.cluster_ctas}, stream,

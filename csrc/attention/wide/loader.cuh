@@ -9,7 +9,8 @@ namespace jfa::attention::wide {
 template <class Shared>
 class Loader {
   using BlockCopy = sm90::BlockCopy;
-  static constexpr int kBoxes = Shared::Half::kBoxes;
+  static constexpr int kFirstBox = Shared::kWidens ? first_narrow_box(kHalfColumns) : 0;
+  static constexpr int kBoxes = Shared::Half::kBoxes - kFirstBox, kBoxColumns = kHalfColumns / kBoxes;
 
  public:
   __device__ Loader(const Arguments& args, Shared& shared) : args_(args), shared_(shared) {}
@@ -26,9 +27,9 @@ class Loader {
           const BlockCopy ahead(args_.params, args_.shares, piece, block + args_.prefetch);
           if (ahead.is_needed)
 #pragma unroll 1
-            for (int box = args_.cluster_ctas == 2 ? cute::block_rank_in_cluster() : 0; box < Shared::kRow.key_dim / 64; box += args_.cluster_ctas) {
-              cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&args_.key, box * 64, piece.tile.kv_head, ahead.first_slot, ahead.page);
-              if (!Shared::kLatent) cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&args_.value, box * 64, piece.tile.kv_head, ahead.first_slot, ahead.page);
+            for (int box = args_.cluster_ctas == 2 ? cute::block_rank_in_cluster() : 0; box * kBoxColumns < Shared::kRow.key_dim; box += args_.cluster_ctas) {
+              cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&args_.key, box * kBoxColumns, piece.tile.kv_head, ahead.first_slot, ahead.page);
+              if (!Shared::kLatent) cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&args_.value, box * kBoxColumns, piece.tile.kv_head, ahead.first_slot, ahead.page);
             }
         }
       }
@@ -52,10 +53,10 @@ class Loader {
     const uint64_t kHint = args_.evict ? uint64_t(cute::TMA::CacheHintSm90::EVICT_FIRST) : uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
 #pragma unroll 1
     for (int box = cute::block_rank_in_cluster(); box < boxes; box += args_.cluster_ctas) {
-      auto* to = box < kBoxes ? shared_.half(item).boxes[box]
-                              : shared_.rotary[step_ % Shared::kRotaryStages].boxes[0];
+      auto* to = box < kBoxes ? shared_.half(item).boxes[kFirstBox + box]
+                              : shared_.rotary_of(step_).boxes[0];
       to += lane_index() * args_.shares.copy_keys * kBoxWidth;
-      const int column = part % kHalves * kHalfColumns + box * kBoxWidth;
+      const int column = part % kHalves * kHalfColumns + box * kBoxColumns;
       if (args_.cluster_ctas == 1) {
         cute::SM90_TMA_LOAD_4D::copy(map, barrier, kHint, to, column, kv_head, copy.first_slot, copy.page);
       } else {

@@ -54,7 +54,7 @@ class Scorer {
         const bool is_last = block == blocks - 1;
         store_weights(scores, piece.tile, is_last);
         for (int half = 0; !Shared::kLatent && half < kHalves; ++half) {
-          shared_.half_pipeline.wait(Shared::value_item(step_, half));
+          shared_.wait_for_half(Shared::value_item(step_, half));
         }
         if (!Shared::kLatent || is_last || args_.late < 2) hand_over(0, step_);
         if (!Shared::kLatent || is_last || args_.late < 1) hand_over(1, step_);
@@ -103,15 +103,15 @@ class Scorer {
 
   __device__ __forceinline__ void issue_scores(Scores& scores) {
     const uint32_t first = Shared::key_item(step_, 0), second = first + 1;
-    shared_.half_pipeline.wait(first);
+    shared_.wait_for_half(first);
     issue_wgmma(scores, first_held_, shared_.half(first).rows());
-    shared_.half_pipeline.wait(second);
+    shared_.wait_for_half(second);
     issue_wgmma(scores, second_held_, slice<kHeldOfSecond>(shared_.half(second), 0).rows(), true);
     issue_wgmma(scores, slice<kSharedOfSecond>(shared_.queries, 0).rows(),
                 slice<kSharedOfSecond>(shared_.half(second), kHeldOfSecond).rows(), true);
     if constexpr (Shared::kLatent) {
       issue_wgmma(scores, slice<kBoxWidth>(shared_.queries, kSharedOfSecond).rows(),
-                  shared_.rotary[step_ % Shared::kRotaryStages].rows(), true);
+                  shared_.rotary_of(step_).rows(), true);
     }
   }
 

@@ -16,6 +16,11 @@ constexpr int kHalves = 2;
 constexpr int kValueDim = kHalves * kHalfColumns;
 constexpr int kHeldColumns = 320;  // Of the queries, in the scorer's registers. The rest is in shared memory.
 
+constexpr int kWideners = 2;
+
+// So many 8-bit columns are copied into the last boxes of the matrix that will hold them in 16 bits.
+JFA_HOST_DEVICE constexpr int first_narrow_box(int columns) { return columns / kBoxWidth / 2; }
+
 struct Arguments {
   DecodeParams params;
   Shares shares;
@@ -41,6 +46,7 @@ struct Shared {
 
   // In MLA a key has a third, rotary part, and its two halves are the value too.
   static constexpr bool kLatent = kRow.values_in_keys;
+  static constexpr bool kWidens = kRow.cache_bits == 8;
   static constexpr int kHalvesPerBlock = kLatent ? kHalves : 2 * kHalves;
   static constexpr int kStages = kRow.stages;  // Each holds a half.
   static constexpr int kWeightStages = 2, kPieceStages = 4;
@@ -60,13 +66,15 @@ struct Shared {
   Piece pieces[kPieceStages];
 
   Pipeline<kStages> half_pipeline;
+  Pipeline<kStages> widened_pipeline;  // Its stages are released through half_pipeline.
   Pipeline<kWeightStages> weight_pipelines[kHalves];
   Pipeline<kPieceStages> piece_pipeline;
 
   __device__ void init(int cluster_ctas) {
     half_pipeline.init(kWarpgroupWarps * cluster_ctas);
     for (auto& pipeline : weight_pipelines) pipeline.init(kWarpgroupWarps, kWarpgroupWarps);
-    piece_pipeline.init(1 + (1 + kHalves) * kWarpgroupWarps);
+    widened_pipeline.init(1, kWideners);
+    piece_pipeline.init(1 + kWidens * kWideners + (1 + kHalves) * kWarpgroupWarps);
   }
 
   // The items of half_pipeline. A step is a block, counted over the CTA's life.
@@ -75,6 +83,8 @@ struct Shared {
     return key_item(step, half) + kHalvesPerBlock - kHalves;
   }
   __device__ Half& half(uint32_t item) { return halves[half_pipeline.stage(item)]; }
+  __device__ Rotary& rotary_of(uint32_t step) { return rotary[step % kRotaryStages]; }
+  __device__ void wait_for_half(uint32_t item) { (kWidens ? widened_pipeline : half_pipeline).wait(item); }
 
   // By a whole warp: calls f(piece) for each of the CTA's pieces. One of no blocks follows the last.
   template <class F>
