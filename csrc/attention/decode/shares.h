@@ -128,7 +128,6 @@ struct Shares {
     const int64_t begin = cta / team * start.share_length;
     const int64_t length = smaller(start.share_length, start.line_length - begin);
     int64_t at = start.position - begin;  // Of the next task, from the share's beginning.
-    Cut cut{};
     for (int index = start.sequence; at < length && index < params.problem.batch; ++index) {
       const Sequence sequence = read_sequence(params, index);
       const int all_tasks = tasks(params.problem, sequence), all_blocks = blocks(sequence);
@@ -142,16 +141,14 @@ struct Shares {
         const int tile = (task % 2 ? all_tasks - 1 - task / 2 : task / 2) * team + cta % team;
         Piece piece;
         if (own.empty() || !find_piece(piece, params.problem, sequence, index, tile, own)) continue;
-        if (own.begin > 0) {
-          piece.slot = cta;
-        } else if (own.end < all_blocks) {
-          piece.slot = slot(cta, 0);
-          cut = {piece.tile, 1 + divide_up(all_blocks - own.end, int(smaller<int64_t>(length, all_blocks)))};
-        }
+        const int blocks_left = own.begin == 0 ? all_blocks - own.end : 0;  // For the shares after this one.
+        if (own.begin > 0) piece.slot = cta;
+        if (blocks_left > 0) piece.slot = slot(cta, 0);
         visit(piece);
+        if (blocks_left > 0) return {piece.tile, 1 + divide_up(blocks_left, int(smaller<int64_t>(length, blocks_left)))};
       }
     }
-    return cut;
+    return {};
   }
 
  private:
