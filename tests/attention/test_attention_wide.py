@@ -54,10 +54,10 @@ def gradient(implementation):
 
 
 def test_only_the_backward_pass_falls_back(lower_for_cuda):
-    with pytest.warns(UserWarning, match="head dimension is 512.*512 in a forward pass"):
+    with pytest.warns(UserWarning, match=r"head dimension is 512.*512 in a forward pass"):
         text = lower_for_cuda(gradient(None), X, devices=[H100])
     assert "@jfa_attention_forward" in text and "@jfa_attention_backward" not in text
-    with pytest.raises(ValueError, match="head dimension is 512.*512 in a forward pass"):
+    with pytest.raises(ValueError, match=r"head dimension is 512.*512 in a forward pass"):
         lower_for_cuda(gradient("cutlass"), X, devices=[H100])
 
 
@@ -66,5 +66,5 @@ def test_what_the_kernel_lacks_is_refused(lower_for_cuda, device, options):
     def attend(x):
         return jfa.dot_product_attention(x, x, x, implementation="cutlass", **options)
 
-    with pytest.raises(ValueError, match="head dimension is 512.*on Hopper with no mask"):
+    with pytest.raises(ValueError, match=r"head dimension is 512.*on Hopper with no mask"):
         lower_for_cuda(attend, X, devices=[device])
