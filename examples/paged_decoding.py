@@ -25,9 +25,7 @@ Cache = tuple[jax.Array, jax.Array]  # Keys and values, [PAGES, PAGE_SIZE, KV_HE
 
 @dataclasses.dataclass
 class Request:
-    inputs: (
-        np.ndarray
-    )  # [tokens, FEATURES]. A model would make each of those after the prompt from the last output.
+    inputs: np.ndarray  # [tokens, FEATURES]. A model would make those after the prompt from its outputs.
     prompt_length: int
     pages: list[int]
     length: int  # The tokens that are in the cache.
