@@ -13,7 +13,7 @@ def check_each_plan(function, arrays, expected):
     if dispatch.gpus()[0].capability != 90:
         pytest.skip("needs a Hopper GPU")
     calls = pinning.calls(function, arrays)
-    rows = [row for row in extension.kernels if row.startswith("attention_decode/")]
+    rows = [row for row in extension.kernels if row.startswith(("attention_decode/", "attention_wide/"))]
     pins = {name: tuning for row in rows for name, tuning in pinning.pins(row, calls).items()}
     if not rows:
         pytest.skip("this build has no decoding kernel")

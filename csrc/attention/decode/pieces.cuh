@@ -52,8 +52,8 @@ __device__ void for_each_piece(const DecodeParams& params, const Shares& shares,
                                const DecodeWorkspace& workspace, int cta, Visit visit) {
   const ShareStart start = find_share_start(params, shares, cta);
   if (lane_index() == 0) {
-    const Cut cut = shares.walk(params, cta, start, visit);
-    if (shares.splits) workspace.cuts[cta] = cut;
+    if (shares.splits) workspace.cuts[cta].pieces = 0;
+    if (const Cut cut = shares.walk(params, cta, start, visit); cut.pieces) workspace.cuts[cta] = cut;
   }
   __syncwarp();
   if (params.paging.table) clear_padding(params, shares, cta);

@@ -1,12 +1,13 @@
-"""MLA through paged_attention, and pages of 512, against the reference."""
+"""MLA and pages of 512 under each plan, on small ragged batches with NaN in all unused memory.
 
-import functools
+XLA_PYTHON_CLIENT_ALLOCATOR=platform compute-sanitizer --tool memcheck --report-api-errors no \
+    python -m pytest tests/paged/test_paged_latent_sanitizer.py -k cutlass
+"""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from element_bounds import assert_within_bounds
+from decoding_cases import check_each_plan
 from paged_reference import FLOAT8, attention, make_batch
 
 import jax_flashattn as jfa
@@ -46,9 +47,13 @@ def check(name, implementation, **changes):
     batch = {"dims": (576, 512), "latent": True} | batch | changes
     arrays = make_batch(**batch)
     options = options | ({"value_dim": batch["dims"][1]} if batch["latent"] else {})
-    call = functools.partial(jfa.paged_attention, return_residual=True, implementation=implementation)
-    out, lse = jax.jit(functools.partial(call, **options))(**arrays)
-    assert_within_bounds({"out": out, "lse": lse}, attention(**arrays, **options))
+    check_each_plan(
+        lambda arrays: jfa.paged_attention(
+            **arrays, **options, return_residual=True, implementation=implementation
+        ),
+        arrays,
+        attention(**arrays, **options),
+    )
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -59,3 +64,15 @@ def test_ragged_batches(kernels, name):
 @pytest.mark.parametrize("name", ["decoding", "128_heads", "options"])
 def test_8_bit_pages(kernels, name):
     check(name, kernels, page_dtype=FLOAT8)
+
+
+def test_lengths_and_pages_out_of_range_change_no_other_sequence(kernels):
+    arrays = make_batch([200, 70, 90, 300], heads=(128, 1), dims=(576, 512), latent=True)
+    expected = attention(**arrays, value_dim=512)
+    arrays["key_value_seq_lengths"][1:3] = 2**31 - 1, -(2**31)
+
+    def sound_rows(arrays):
+        results = jfa.paged_attention(**arrays, value_dim=512, return_residual=True, implementation=kernels)
+        return [x[::3] for x in results]
+
+    check_each_plan(sound_rows, arrays, {name: x._make(y[::3] for y in x) for name, x in expected.items()})
