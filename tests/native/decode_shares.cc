@@ -44,7 +44,8 @@ long check(const DecodeParams& params, const Shares& shares, const std::vector<E
   std::set<int> slots;
   for (int cta = 0; cta < shares.ctas(); ++cta) {
     int blocks = 0;
-    const Cut cut = shares.walk(params, cta, start, [&](const Piece& piece) {
+    Cut cut{};
+    shares.walk(params, cta, start, &cut, [&](const Piece& piece) {
       CHECK(piece.blocks > 0 && (shares.splits || piece.slot == Piece::kWhole));
       CHECK(piece.slot == Piece::kWhole || (piece.slot < 2 * shares.ctas() && slots.insert(piece.slot).second));
       CHECK(!params.paging.table || piece.first_key % shares.copy_keys == 0);

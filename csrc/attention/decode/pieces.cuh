@@ -53,7 +53,7 @@ __device__ void for_each_piece(const DecodeParams& params, const Shares& shares,
   const ShareStart start = find_share_start(params, shares, cta);
   if (lane_index() == 0) {
     if (shares.splits) workspace.cuts[cta].pieces = 0;
-    if (const Cut cut = shares.walk(params, cta, start, visit); cut.pieces) workspace.cuts[cta] = cut;
+    shares.walk(params, cta, start, workspace.cuts + cta, visit);
   }
   __syncwarp();
   if (params.paging.table) clear_padding(params, shares, cta);

@@ -122,9 +122,9 @@ struct Shares {
     return larger<int64_t>(divide_up(line_length, count), task_length(fewest_blocks));
   }
 
-  // Calls visit(piece) for each piece of a CTA.
+  // Calls visit(piece) for each piece of a CTA, and fills in `cut` if it has one.
   template <class Visit>
-  JFA_HOST_DEVICE Cut walk(const DecodeParams& params, int cta, ShareStart start, Visit visit) const {
+  JFA_HOST_DEVICE void walk(const DecodeParams& params, int cta, ShareStart start, Cut* cut, Visit visit) const {
     const int64_t begin = cta / team * start.share_length;
     const int64_t length = smaller(start.share_length, start.line_length - begin);
     int64_t at = start.position - begin;  // Of the next task, from the share's beginning.
@@ -141,14 +141,15 @@ struct Shares {
         const int tile = (task % 2 ? all_tasks - 1 - task / 2 : task / 2) * team + cta % team;
         Piece piece;
         if (own.empty() || !find_piece(piece, params.problem, sequence, index, tile, own)) continue;
-        const int blocks_left = own.begin == 0 ? all_blocks - own.end : 0;  // For the shares after this one.
-        if (own.begin > 0) piece.slot = cta;
-        if (blocks_left > 0) piece.slot = slot(cta, 0);
+        if (own.begin > 0) {
+          piece.slot = cta;
+        } else if (own.end < all_blocks) {
+          piece.slot = slot(cta, 0);
+          *cut = {piece.tile, 1 + divide_up(all_blocks - own.end, int(smaller<int64_t>(length, all_blocks)))};
+        }
         visit(piece);
-        if (blocks_left > 0) return {piece.tile, 1 + divide_up(blocks_left, int(smaller<int64_t>(length, blocks_left)))};
       }
     }
-    return {};
   }
 
  private:
