@@ -17,12 +17,14 @@ import jax
 import kda_reference
 import multi_matmul_cases
 import norm_reference
+import paged_reference
 import pinning
 import pytest
 import routing_cases
 from element_bounds import assert_within_bounds
 from fake_gpus import H100
 
+import jax_flashattn as jfa
 from jax_flashattn._core import dispatch, extension
 from jax_flashattn._ops.gemv.api import gemv
 
@@ -54,6 +56,26 @@ def attention(dtype, key_dim, value_dim, features, decodes):
         lambda arrays: attention_cases.differentiate(arrays | static, "cutlass"),
         arrays,
         lambda actual: assert_within_bounds(actual, expect()),
+    )
+
+
+@functools.cache
+def wide_attention(dtype, key_dim, cache_bits):
+    arrays = paged_reference.make_batch(
+        [700, 45],
+        [1, 9],
+        heads=(16, 1),
+        dims=(key_dim, 512),
+        dtype=jax.numpy.dtype(dtype),
+        page_dtype=paged_reference.FLOAT8 if cache_bits == 8 else None,
+        latent=key_dim > 512,
+    )
+    expected = paged_reference.attention(**arrays, value_dim=512)["out"]
+    options = {"value_dim": 512} if key_dim > 512 else {}
+    return Program(
+        lambda arrays: jfa.paged_attention(**arrays, **options, implementation="cutlass"),
+        arrays,
+        lambda out: assert_within_bounds({"out": out}, {"out": expected}),
     )
 
 
@@ -141,6 +163,8 @@ def multi_matmul(dtype):
 
 def program_for(name):
     row = extension.rows[name]
+    if name.startswith("attention_wide"):
+        return wide_attention(row["dtype"], int(row["key_dim"]), int(row["cache_bits"]))
     if name.startswith("cross_entropy"):
         return cross_entropy(row["dtype"], row.get("features", "fused"))
     if name.startswith("gemv"):
