@@ -16,6 +16,7 @@ DEFAULT_SUITES = (
     "attention",
     "options",
     "paged",
+    "wide",
     "accuracy",
     "grouped",
     "grouped_options",

@@ -122,13 +122,12 @@ struct Shares {
     return larger<int64_t>(divide_up(line_length, count), task_length(fewest_blocks));
   }
 
-  // Calls visit(piece) for each piece of a CTA.
+  // Calls visit(piece) for each piece of a CTA, and fills in `cut` if it has one.
   template <class Visit>
-  JFA_HOST_DEVICE Cut walk(const DecodeParams& params, int cta, ShareStart start, Visit visit) const {
+  JFA_HOST_DEVICE void walk(const DecodeParams& params, int cta, ShareStart start, Cut* cut, Visit visit) const {
     const int64_t begin = cta / team * start.share_length;
     const int64_t length = smaller(start.share_length, start.line_length - begin);
     int64_t at = start.position - begin;  // Of the next task, from the share's beginning.
-    Cut cut{};
     for (int index = start.sequence; at < length && index < params.problem.batch; ++index) {
       const Sequence sequence = read_sequence(params, index);
       const int all_tasks = tasks(params.problem, sequence), all_blocks = blocks(sequence);
@@ -146,12 +145,11 @@ struct Shares {
           piece.slot = cta;
         } else if (own.end < all_blocks) {
           piece.slot = slot(cta, 0);
-          cut = {piece.tile, 1 + divide_up(all_blocks - own.end, int(smaller<int64_t>(length, all_blocks)))};
+          *cut = {piece.tile, 1 + divide_up(all_blocks - own.end, int(smaller<int64_t>(length, all_blocks)))};
         }
         visit(piece);
       }
     }
-    return cut;
   }
 
  private:
