@@ -87,12 +87,12 @@ def report(results: tables.Results) -> str:
         limit = max(batch.bytes() / BYTES_PER_SECOND, batch.flops() / FLOPS)
         return [
             name,
-            " + ".join(f"{count} × ({queries}, {keys})" for count, queries, keys in batch.runs),
+            " + ".join(f"{count} x ({queries}, {keys})" for count, queries, keys in batch.runs),
             str(batch.page_size),
             *(tables.cell(".3f", x, scale=1e3) for x in (seconds, limit)),
             tables.cell(".2f", tables.ratio(batch.bytes() / 1e12, seconds)),
             tables.cell(".0f", tables.ratio(batch.flops() / 1e12, seconds)),
         ]
 
-    header = ["Batch", "Sequences × (queries, keys)", "Page", "ms", "Limit", "TB/s", "TFLOP/s"]
+    header = ["Batch", "Sequences x (queries, keys)", "Page", "ms", "Limit", "TB/s", "TFLOP/s"]
     return tables.table(header, (row(*each) for each in BATCHES.items()), text_columns=2)

@@ -24,7 +24,7 @@ def attend(inputs, implementation):
 
 
 def _tunings(function, arrays):
-    """By name, the first plan of each row that was built, and each that leaves nothing to the decoding kernel."""
+    """By name, the first plan of each built row, and each that leaves the decoding kernel out."""
     (gpu,), (call,) = dispatch.gpus(), pinning.calls(function, arrays)
     plans = {}
     for plan in planner._built_plans(call, gpu):

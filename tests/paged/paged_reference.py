@@ -73,7 +73,7 @@ def attention(
     value_scale=None,
     value_dim=None,
 ):
-    """An `Expected` for "out" and for "lse". The bounds allow float32 sums, and weights in the query's dtype."""
+    """An `Expected` for "out" and for "lse". Bounds allow float32 sums, and weights in the query's dtype."""
     dtype, (tokens, heads, dim) = query.dtype, query.shape
     query, key_pages, page_table = (
         np.asarray(query, np.float64),

@@ -1,4 +1,4 @@
-"""`paged_attention` against its float64 reference. Every unused slot is NaN, and every unused entry nonsense."""
+"""`paged_attention` against its float64 reference. Unused slots hold NaN, and unused entries nonsense."""
 
 import jax.numpy as jnp
 import numpy as np

@@ -55,7 +55,7 @@ def value_dim(dim: Any, key_pages: jax.Array, value_pages: jax.Array | None) -> 
 def sequences(
     page_table: Any, lengths: Any, query_starts: Any, rows: str, tokens: int
 ) -> dict[str, jax.Array]:
-    """The arrays that describe the sequences, by their rows' names. `rows` is the array that has the tokens."""
+    """The arrays that describe the sequences, by their rows' names. `rows` names the array of tokens."""
     table = as_counts("page_table", page_table)
     if table.ndim != 2:
         raise ValueError(f"page_table has shape {table.shape}; expected [sequences, most pages]")
@@ -67,7 +67,7 @@ def sequences(
             raise ValueError(f"query_starts has shape {starts.shape}; expected [N + 1] = {(count + 1,)}")
     elif tokens < count:
         raise ValueError(
-            f"{rows} has {tokens} rows; expected one for each of {count} sequences, since query_starts is None"
+            f"{rows} has {tokens} rows; expected one for each of {count} sequences, or query_starts"
         )
     return found
 
