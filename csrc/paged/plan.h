@@ -111,7 +111,7 @@ inline std::vector<Plan> plan_paged(const Params& p, Gpu gpu) {
   }
   throw Unsupported(
       "the head dimensions are " + std::to_string(p.key_dim) + " and " + std::to_string(p.value_dim),
-      "The kernels take at most 256 or, on Hopper with value_pages=None, 576 and 512 in 16 bits");
+      "The kernels take at most 256. Hopper takes 512 with 16-bit pages, and 576 and 512 with value_pages=None");
 }
 
 inline void launch_paged(const Params& p, const Plan& plan, Stream stream) {

@@ -12,20 +12,24 @@ template <class Element, int Columns>
 __device__ __forceinline__ void widen_rows(SharedMatrix<Element, kBlockKeys, Columns>& matrix, int widener) {
   constexpr int kRowLanes = Columns / 8, kRowsAtOnce = kWarpThreads / kRowLanes, kLoads = 8;
   constexpr int kRows = kBlockKeys / kWideners, kFirstNarrow = first_narrow_box(Columns) * kBoxWidth;
-  const int lane = fresh_lane_index(), column = lane % kRowLanes * 8;
 #pragma unroll 1
   for (int first = 0; first < kRows; first += kLoads * kRowsAtOnce) {
-    auto row = [&](int i) { return widener * kRows + first + i * kRowsAtOnce + lane / kRowLanes; };
+    const unsigned lane = fresh_lane_index(), column = lane % kRowLanes * 8;
+    auto row = [&](int i) { return i * kRowsAtOnce + lane % kWarpThreads / kRowLanes; };
+    // The swizzle repeats every 8 rows, so the offset of these rows is added last.
+    auto vector = [&](int i, unsigned at) {
+      return matrix.vector(row(i), at) + (widener * kRows + first) * kBoxWidth;
+    };
     uint2 narrow[kLoads];
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
-      narrow[i] = reinterpret_cast<const uint2*>(matrix.vector(row(i), kFirstNarrow + column / 16 * 8))[lane % 2];
+      narrow[i] = reinterpret_cast<const uint2*>(vector(i, kFirstNarrow + column / 16 * 8))[lane % 2];
     }
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
       const uint2 low = e4m3::widen<Element>(narrow[i].x), high = e4m3::widen<Element>(narrow[i].y);
-      *reinterpret_cast<uint4*>(matrix.vector(row(i), column)) = {low.x, low.y, high.x, high.y};
+      *reinterpret_cast<uint4*>(vector(i, column)) = {low.x, low.y, high.x, high.y};
     }
   }
 }
