@@ -19,7 +19,7 @@ struct DecodedRow {
 
   __device__ void store_statistics(const DecodeParams& params, int sequence, RowStatistics statistics) const {
     const Problem& p = params.problem;
-    if (params.lse) params.lse[index] = statistics.max + __logf(statistics.sum);
+    if (params.lse) params.lse[index] = statistics.max == FLT_MAX ? INFINITY : statistics.max + __logf(statistics.sum);
     if (params.row_max) {
       const int64_t at = (int64_t{sequence} * p.heads() + head) * p.queries + query;
       params.row_max[at] = statistics.max;
@@ -32,7 +32,8 @@ struct DecodedRow {
 __device__ inline float sink_of(const DecodeParams& params, const Piece& piece, int row) {
   if (!params.sinks || !piece.is_first || row >= piece.tile.rows) return -INFINITY;
   const int head = DecodedRow(params.problem, piece.tile, row).head;
-  return params.sinks[int64_t{piece.tile.sequence} * params.sink_stride + head];
+  const float sink = params.sinks[int64_t{piece.tile.sequence} * params.sink_stride + head];
+  return sink == INFINITY ? FLT_MAX : sink;
 }
 
 // By a whole warp, which holds 16 rows of a piece from `first_row` on, and of the kernel's `Dim` columns those
