@@ -15,6 +15,7 @@ from pathlib import Path
 DEFAULT_SUITES = (
     "attention",
     "options",
+    "decode",
     "paged",
     "wide",
     "accuracy",

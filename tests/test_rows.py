@@ -61,17 +61,17 @@ def attention(dtype, key_dim, value_dim, features, decodes):
 
 
 @functools.cache
-def wide_attention(dtype, key_dim, cache_bits):
+def decoding(dtype, key_dim, value_dim, cache_bits):
     arrays = paged_reference.make_batch(
         [700, 45],
         [1, 9],
         heads=(16, 1),
-        dims=(key_dim, 512),
+        dims=(key_dim, value_dim),
         dtype=jax.numpy.dtype(dtype),
         page_dtype=paged_reference.FLOAT8 if cache_bits == 8 else None,
         latent=key_dim > 512,
     )
-    expected = paged_reference.attention(**arrays, value_dim=512)["out"]
+    expected = paged_reference.attention(**arrays, value_dim=value_dim)["out"]
     options = {"value_dim": 512} if key_dim > 512 else {}
     return Program(
         lambda arrays: jfa.paged_attention(**arrays, **options, implementation="cutlass"),
@@ -169,8 +169,8 @@ def paged(name):
 
 def program_for(name):
     row = extension.rows[name]
-    if name.startswith("attention_wide"):
-        return wide_attention(row["dtype"], int(row["key_dim"]), int(row["cache_bits"]))
+    if name.startswith(("attention_decode", "attention_wide")):
+        return decoding(row["dtype"], *(int(row[x]) for x in ("key_dim", "value_dim", "cache_bits")))
     if name.startswith("cross_entropy"):
         return cross_entropy(row["dtype"], row.get("features", "fused"))
     if name.startswith("gemv"):
