@@ -82,10 +82,12 @@ inline std::vector<Plan> plan_decode(const DecodeParams& params, Gpu gpu, bool v
       const bool should_split = share + kCombineKeys < whole_walk;
       for (bool splits : {should_split, !should_split}) {
         const Shares shares(params, row, team, splits ? teams : smaller<int64_t>(teams, most_tasks), splits);
+        // Room for any team, so that the workspace fits however a mesh divides the heads.
+        const Shares widest(params, row, 1, gpu.multiprocessors, splits);
         plans.push_back({row.name,
                          {{"team", team}, {"shares", shares.count}, {"split", splits}},
                          gpu.multiprocessors,
-                         count_bytes<DecodeWorkspace>(p, row, shares)});
+                         count_bytes<DecodeWorkspace>(p, row, widest)});
       }
     }
   }
