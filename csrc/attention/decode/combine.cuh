@@ -8,25 +8,17 @@
 
 namespace jfa::attention {
 
-constexpr int kCombineWarps = 8;
-constexpr int kCombineColumns = 4 * kWarpThreads;
+constexpr int kCombineThreads = kMostDecodingCtas, kCombineWarps = kCombineThreads / kWarpThreads;
+constexpr int kCombineColumns = 4 * kWarpThreads;  // Of a warp.
+constexpr int kCombineCtasPerMultiprocessor = 3;
 
-// A warp takes 128 columns of one row of one Cut. `dim` is the decoding kernel's value_dim.
+// Merges four columns of one row of the tile that CTA `cta` has cut. `dim` is the decoding kernel's value_dim.
 template <class Element>
-static __global__ void __launch_bounds__(kCombineWarps* kWarpThreads)
-    combine_pieces(const __grid_constant__ DecodeParams params, const Shares shares,
-                   const DecodeWorkspace workspace, int dim) {
+__device__ __forceinline__ void merge_pieces(const DecodeParams& params, const Shares& shares,
+                                             const DecodeWorkspace& workspace, int dim, int cta, const Cut& cut,
+                                             int row, int column) {
   constexpr int kBatch = 8;  // Of pieces, whose loads are in flight together.
   const Problem& p = params.problem;
-  const int parts = divide_up(dim, kCombineColumns), warp = blockIdx.x * kCombineWarps + warp_index();
-  const int cta = warp / parts / workspace.rows, row = warp / parts % workspace.rows;
-  const int column = warp % parts * kCombineColumns + 4 * lane_index();
-  cutlass::arch::wait_on_dependent_grids();
-  cutlass::arch::launch_dependent_grids();
-  if (cta >= shares.ctas() || column >= p.value_dim) return;
-  const Cut cut = workspace.cuts[cta];
-  if (cut.pieces == 0 || row >= cut.tile.rows) return;
-
   RowStatistics all;
   float4 out{};
   for (int first = 0; first < cut.pieces; first += kBatch) {
@@ -59,13 +51,46 @@ static __global__ void __launch_bounds__(kCombineWarps* kWarpThreads)
       pack_pair<Element>(factor * out.x, factor * out.y), pack_pair<Element>(factor * out.z, factor * out.w)};
 }
 
+// A warp takes 128 columns of one row at a time. Most CTAs of the decoding kernel cut nothing, so the warps
+// count only those that do.
+template <class Element>
+static __global__ void __launch_bounds__(kCombineThreads, kCombineCtasPerMultiprocessor)
+    combine_pieces(const __grid_constant__ DecodeParams params, const __grid_constant__ Shares shares,
+                   const __grid_constant__ DecodeWorkspace workspace, int dim) {
+  __shared__ Cut cuts[kCombineThreads];
+  __shared__ int cutting_ctas[kCombineThreads], counts[kCombineWarps];
+  const int warp = warp_index(), parts = divide_up(dim, kCombineColumns);
+  cutlass::arch::wait_on_dependent_grids();
+  cutlass::arch::launch_dependent_grids();
+
+  const Cut own = threadIdx.x < shares.ctas() ? workspace.cuts[threadIdx.x] : Cut{};
+  const unsigned cutting = __ballot_sync(kWholeWarp, own.pieces > 0);
+  if (lane_index() == 0) counts[warp] = __popc(cutting);
+  const int count = __syncthreads_count(own.pieces > 0);
+  if (own.pieces > 0) {
+    int place = __popc(cutting & ((1u << lane_index()) - 1));
+    for (int before = 0; before < warp; ++before) place += counts[before];
+    cuts[place] = own;
+    cutting_ctas[place] = threadIdx.x;
+  }
+  __syncthreads();
+
+  for (int i = warp * gridDim.x + blockIdx.x; i < count * workspace.rows * parts; i += kCombineWarps * gridDim.x) {
+    const int place = i / parts / workspace.rows, row = i / parts % workspace.rows;
+    const int column = i % parts * kCombineColumns + 4 * lane_index();
+    if (row < cuts[place].tile.rows && column < params.problem.value_dim) {
+      merge_pieces<Element>(params, shares, workspace, dim, cutting_ctas[place], cuts[place], row, column);
+    }
+  }
+}
+
 template <class Element>
 cudaError_t launch_combine(const DecodeParams& params, const Shares& shares, const DecodeWorkspace& workspace,
                            int dim, cudaStream_t stream) {
   if (!shares.splits) return cudaSuccess;
-  const int warps = shares.ctas() * workspace.rows * divide_up(dim, kCombineColumns);
-  return launch(combine_pieces<Element>, {divide_up(warps, kCombineWarps), kCombineWarps * kWarpThreads, 0, true},
-                stream, params, shares, workspace, dim);
+  const int most_warps = shares.ctas() * workspace.rows * divide_up(dim, kCombineColumns);
+  const int ctas = smaller(divide_up(most_warps, kCombineWarps), kCombineCtasPerMultiprocessor * shares.ctas());
+  return launch(combine_pieces<Element>, {ctas, kCombineThreads, 0, true}, stream, params, shares, workspace, dim);
 }
 
 }  // namespace jfa::attention

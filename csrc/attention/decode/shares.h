@@ -19,6 +19,8 @@
 
 namespace jfa::attention {
 
+constexpr int kMostDecodingCtas = 256;  // The combine has a thread for each.
+
 struct Sequence {
   int64_t first_token;
   int queries;  // 0 if it is not decoded here.
