@@ -63,11 +63,16 @@ def workspace_bytes(text):
             "tiled",
             "fused_128x64 head_splits=1",
         ),
-        ((2, 1, 65536, 32, 8, 128), {}, "decode_64x96 kv_splits=8", "fused"),
+        ((2, 1, 65536, 32, 8, 128), {}, "d128/cache16_128x128 team=8 shares=16 split=1", "fused"),
+        # A short cache takes one launch.
+        ((1, 1, 256, 16, 16, 128), {}, "cache16_128x128 team=16 shares=1 split=0", "two_kernel"),
+        ((64, 1, 16384, 71, 1, 64), {}, "d64/cache16", "fused"),
+        *(((1, t, 65536, 8, 2, 128), {}, "d128/cache16", "fused") for t in (17, 256, 1000)),
+        ((1, 8192, 65536, 8, 2, 128), {}, "tiled", "fused"),
         ((64, 1, 2048, 12, 12, 64), {}, "d64/plain/tiled_128x", "fused"),
-        ((4, 1, 2048, 12, 12, 64), {}, "d64/general/decode", "fused"),
+        ((4, 1, 2048, 12, 12, 64), {}, "d64/cache16", "fused"),
         # 136 KV heads are just more than one wave.
-        ((17, 1, 16384, 32, 8, 128), {}, "decode_64x96 kv_splits=8", "fused"),
+        ((17, 1, 16384, 32, 8, 128), {"mask": np.ones((1, 16384), bool)}, "decode_64x96 kv_splits=8", "fused"),
         # A band's tiles are short and even, so splitting heads would only cost.
         (
             (2, 8192, 8192, 8, 4, 256),
@@ -143,7 +148,7 @@ def test_explain_sees_a_mesh_that_only_jit_names(pretend):
         *qk(8, 1, 65536, 32, 8, 128),
     )
     pretend(H100)
-    assert jfa.explain(*program)[0].kernel.endswith("kv_splits=8")
+    assert jfa.explain(*program)[0].kernel.endswith("team=1 shares=132 split=1")
     assert not jfa.autotune(*program)
 
 

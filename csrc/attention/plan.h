@@ -102,11 +102,12 @@ inline std::vector<int> rank_kv_splits(const Problem& p, int ctas) {
   return ranked;
 }
 
-// A decoding row is general, and at dimension 64 its steps are too short to keep up with memory. A plain row
-// does, where there are no heads to pack and enough to fill the SMs.
-inline bool decodes_in_plain_tiles(const Problem& p, Features needed, Family family, Gpu gpu) {
-  return family == Family::kSm90 && needed == Features::kPlain && larger(p.key_dim, p.value_dim) <= 64 &&
-         p.heads_per_kv == 1 && p.batch * p.kv_heads >= gpu.multiprocessors;
+// A plain row's steps run on across tiles, which makes it the fastest on short and narrow caches, where there are
+// no heads to pack and enough to fill the SMs.
+inline bool decodes_in_plain_tiles(const Problem& p, Gpu gpu) {
+  constexpr int kMostKeys = 2048;
+  return needed_features(p) == Features::kPlain && larger(p.key_dim, p.value_dim) <= 64 && p.heads_per_kv == 1 &&
+         p.batch * p.kv_heads >= gpu.multiprocessors && (p.keys <= kMostKeys || p.query_segments);
 }
 
 // Whether the decoding kernel has all of the problem's options.
@@ -130,23 +131,43 @@ inline DecodeParams as_decoding(const ForwardParams& params) {
   return decoding;
 }
 
-// Whether the decoding kernel beats a tiled row: by packing a KV head's rows, or by splitting the keys among SMs
-// that would idle. Times are those of the busiest SM, in keys that it walks over with 128 rows.
-inline bool decoding_pays(const DecodeParams& params, const DecodeRow& row, const ForwardRow& tiled, Gpu gpu) {
-  constexpr double kSlowdown = 1.15;  // Of its steps, against a tiled row's.
+// The decoding kernel's time over a tiled row's, each being that of the busiest SM. It gains by packing a KV
+// head's rows, and by splitting the keys among SMs that would idle.
+inline double decoding_time_ratio(const DecodeParams& params, const ForwardRow& tiled, Gpu gpu) {
+  // Its steps take longer by so much, and by more with a soft cap, for which it has no short cut.
+  const double slowdown = tiled.features == Features::kCap ? 2 : 1.2;
   constexpr int kStartKeys = 256;     // Its steps do not run on from one tile to the next.
-  constexpr int kCombineKeys = 1024;
+  constexpr int kCombineKeys = 1024;  // For full tiles.
   const Problem& p = params.problem;
+  const DecodeRow row = decoding_rows(params, false, gpu).front();
   const DecodeWork work(params, row);
-  const int64_t tiles = int64_t{p.batch} * p.heads() * divide_up(p.queries, tiled.tile_queries);
-  const double tiled_time = double(divide_up(tiles, gpu.multiprocessors)) * tiled.tile_queries / 128 *
-                            (100.0 / tiled.speed) * round_up(larger(typical_keys(p), 1), tiled.block_keys);
   const double waves = double(p.batch) * p.kv_heads * work.row_tiles / gpu.multiprocessors;
-  const double walk = kSlowdown * (work.keys + kStartKeys);
-  // With few rows and long keys both wait for memory, and only decoding balances uneven lengths.
-  if (work.rows <= 64 && work.keys >= kCombineKeys) return true;
-  if (work.rows <= 64 && waves <= 1) return true;
-  return smaller(std::ceil(waves) * walk, waves * walk + kCombineKeys) < tiled_time;
+  const double walk = slowdown * (work.keys + kStartKeys);
+  const double time =
+      smaller(std::ceil(waves) * walk, waves * walk + kCombineKeys) * row.tile_rows * (row.key_dim + row.value_dim);
+
+  const int64_t tiles = int64_t{p.batch} * p.heads() * divide_up(p.queries, tiled.tile_queries);
+  const double tiled_walk = round_up(larger(typical_keys(p), 1), tiled.block_keys) * 100.0 / tiled.speed;
+  return time / (divide_up(tiles, gpu.multiprocessors) * tiled_walk * tiled.tile_queries *
+                 (tiled.key_dim + tiled.value_dim));
+}
+
+// Puts the decoding kernel's plans before Hopper's others or, for a tuner, its best one after them.
+inline void add_decoding_plans(std::vector<Plan>& plans, const ForwardParams& params, const ForwardRow& tiled,
+                               Gpu gpu) {
+  constexpr int kFewRows = 64;            // Then every kernel waits for memory, and this one wastes the least.
+  constexpr double kHopelessRatio = 1.3;  // The estimate is never so wrong.
+  const Problem& p = params.problem;
+  const DecodeParams decoding = as_decoding(params);
+  const std::vector<Plan> own = plan_decode(decoding, gpu);
+  if (own.empty()) return;
+  const double ratio = decoding_time_ratio(decoding, tiled, gpu);
+  const bool has_few_rows = p.queries * p.heads_per_kv <= kFewRows;
+  if (has_few_rows ? !decodes_in_plain_tiles(p, gpu) : ratio < 1) {
+    plans.insert(plans.begin(), own.begin(), own.end());
+  } else if (has_few_rows || ratio < kHopelessRatio) {
+    plans.push_back(own.front());
+  }
 }
 
 inline std::vector<Plan> plan_forward(const ForwardParams& params, Gpu gpu) {
@@ -175,16 +196,9 @@ inline std::vector<Plan> plan_forward(const ForwardParams& params, Gpu gpu) {
     for (const auto& row : rows) {
       plans.push_back({row.name, {}, gpu.multiprocessors, count_bytes<ForwardWorkspace>(p, row, 1)});
     }
-    if (family == Family::kSm90 && decode_serves(p)) {
-      if (decodes_in_plain_tiles(p, needed, family, gpu)) {
-        std::rotate(plans.begin() + first, plans.begin() + first_tiled, plans.end());
-      }
-      const DecodeParams decoding = as_decoding(params);
-      const auto more = plan_decode(decoding, gpu);
-      if (more.empty() || rows.empty()) continue;
-      const bool pays = decoding_pays(decoding, decoding_rows(decoding, false, gpu)[0], rows[0], gpu);
-      plans.insert(pays ? plans.begin() + first : plans.end(), more.begin(), more.end());
-    }
+    if (family != Family::kSm90 || rows.empty()) continue;
+    if (decodes_in_plain_tiles(p, gpu)) std::rotate(plans.begin() + first, plans.begin() + first_tiled, plans.end());
+    if (decode_serves(p)) add_decoding_plans(plans, params, rows.front(), gpu);
   }
   return plans;
 }

@@ -45,10 +45,12 @@ struct DecodeWork {
   }
 };
 
-// The sizes of team that divide a sequence's tiles, best first.
+// Some sizes of team that divide a sequence's tiles, best first.
 inline std::vector<int> rank_teams(const DecodeParams& params, const DecodeRow& row, int ctas) {
   constexpr double kSaturatingShare = 0.9;  // This part of the CTAs can draw all of the memory's bandwidth.
   constexpr double kBalancedRows = 200;     // The products of so many rows take as long as loading their keys.
+  constexpr double kUnhiddenShare = 0.2;  // Of the loads: they cost power even under the products.
+  constexpr int kMostRanked = 4;
   const DecodeWork work(params, row);
   const int tiles = params.problem.kv_heads * work.row_tiles;
   std::vector<int> teams;
@@ -58,8 +60,10 @@ inline std::vector<int> rank_teams(const DecodeParams& params, const DecodeRow& 
   std::ranges::stable_sort(teams, {}, [&](int team) {
     const double busy = double(ctas / team * team) / ctas;
     const int reads = work.row_tiles / std::gcd(team, work.row_tiles);  // Of each key, from memory.
-    return larger(reads / smaller(busy / kSaturatingShare, 1.0), round_up(work.rows, 64) / kBalancedRows / busy);
+    const double loads = reads / smaller(busy / kSaturatingShare, 1.0);
+    return larger(loads, round_up(work.rows, 64) / kBalancedRows / busy) + kUnhiddenShare * loads;
   });
+  teams.resize(smaller<int>(teams.size(), kMostRanked));
   return teams;
 }
 
@@ -67,12 +71,13 @@ inline std::vector<int> rank_teams(const DecodeParams& params, const DecodeRow& 
 inline std::vector<Plan> plan_decode(const DecodeParams& params, Gpu gpu, bool values_in_keys = false) {
   constexpr int kCombineKeys = 512;  // The combine's launch takes as long as a CTA's walk over so many keys.
   const Problem& p = params.problem;
+  const int ctas = smaller(gpu.multiprocessors, kMostDecodingCtas);
   std::vector<Plan> plans;
   for (const auto& row : decoding_rows(params, values_in_keys, gpu)) {
     const DecodeWork work(params, row);
     const int64_t most_tiles = p.kv_heads * divide_up(int64_t{p.queries} * p.heads_per_kv, row.tile_rows);
-    for (int team : rank_teams(params, row, gpu.multiprocessors)) {
-      const int teams = gpu.multiprocessors / team;
+    for (int team : rank_teams(params, row, ctas)) {
+      const int teams = ctas / team;
       const int64_t tasks = int64_t{p.batch} * (p.kv_heads * work.row_tiles / team);
       const int64_t most_tasks = p.batch * divide_up(most_tiles, team);
       // Lengths that the host cannot see are taken to fill half of the cache.
@@ -83,7 +88,7 @@ inline std::vector<Plan> plan_decode(const DecodeParams& params, Gpu gpu, bool v
       for (bool splits : {should_split, !should_split}) {
         const Shares shares(params, row, team, splits ? teams : smaller<int64_t>(teams, most_tasks), splits);
         // Room for any team, so that the workspace fits however a mesh divides the heads.
-        const Shares widest(params, row, 1, gpu.multiprocessors, splits);
+        const Shares widest(params, row, 1, ctas, splits);
         plans.push_back({row.name,
                          {{"team", team}, {"shares", shares.count}, {"split", splits}},
                          gpu.multiprocessors,
