@@ -5,6 +5,7 @@
 #include <cmath>
 #include <vector>
 
+#include "attention/decode/plan.h"
 #include "attention/workspace.h"
 #include "runtime/registry.h"
 
@@ -56,11 +57,15 @@ std::vector<Kernel<Row>> tightest_rows(const Problem& p, Features needed, Family
   return rows;
 }
 
+inline int widest_tiled_dim() { return std::ranges::max(table<ForwardRow>(), {}, &ForwardRow::key_dim).key_dim; }
+
+inline bool is_wide(const Problem& p) { return larger(p.key_dim, p.value_dim) > widest_tiled_dim(); }
+
 inline void check_head_dims(const Problem& p) {
-  const int most = std::ranges::max(table<ForwardRow>(), {}, &ForwardRow::key_dim).key_dim;
-  if (const int dim = larger(p.key_dim, p.value_dim); dim > most) {
-    throw Unsupported("the head dimension is " + std::to_string(dim),
-                      "The kernels take at most " + std::to_string(most));
+  if (is_wide(p)) {
+    throw Unsupported("the head dimension is " + std::to_string(larger(p.key_dim, p.value_dim)),
+                      "The kernels take at most " + std::to_string(widest_tiled_dim()) +
+                          ", or 512 in a forward pass on Hopper with no mask, bias, segments or dropout");
   }
 }
 
@@ -97,15 +102,80 @@ inline std::vector<int> rank_kv_splits(const Problem& p, int ctas) {
   return ranked;
 }
 
-// A decoding row is general, and at dimension 64 its steps are too short to keep up with memory. A plain row
-// does, where there are no heads to pack and enough to fill the SMs.
-inline bool decodes_in_plain_tiles(const Problem& p, Features needed, Family family, Gpu gpu) {
-  return family == Family::kSm90 && needed == Features::kPlain && larger(p.key_dim, p.value_dim) <= 64 &&
-         p.heads_per_kv == 1 && p.batch * p.kv_heads >= gpu.multiprocessors;
+// A plain row's steps run on across tiles, which makes it the fastest on short and narrow caches, where there are
+// no heads to pack and enough to fill the SMs.
+inline bool decodes_in_plain_tiles(const Problem& p, Gpu gpu) {
+  constexpr int kMostKeys = 2048;
+  return needed_features(p) == Features::kPlain && larger(p.key_dim, p.value_dim) <= 64 && p.heads_per_kv == 1 &&
+         p.batch * p.kv_heads >= gpu.multiprocessors && (p.keys <= kMostKeys || p.query_segments);
 }
 
-inline std::vector<Plan> plan_forward(const Problem& p, Gpu gpu) {
+// Whether the decoding kernel has all of the problem's options.
+inline bool decode_serves(const Problem& p) {
+  return !p.query_segments && !p.dropout_rows && !p.alibi_slopes && !p.relative_bias && !p.bias.data &&
+         !p.has_mask() && int64_t{p.queries} * p.heads() < INT32_MAX / 4;
+}
+
+inline DecodeParams as_decoding(const ForwardParams& params) {
+  const Problem& p = params.problem;
+  DecodeParams decoding{.problem = p,
+                        .cache_dtype = p.dtype,
+                        .key_scales = {p.scales, p.kv_heads, 1},
+                        .sinks = params.sinks,
+                        .sink_stride = p.heads(),
+                        .out = params.out,
+                        .row_max = params.row_max,
+                        .row_sum = params.row_sum,
+                        .workspace = params.workspace};
+  if (p.scales) decoding.problem.scale = 1;
+  return decoding;
+}
+
+// The decoding kernel's time over a tiled row's, each being that of the busiest SM. It gains by packing a KV
+// head's rows, and by splitting the keys among SMs that would idle.
+inline double decoding_time_ratio(const DecodeParams& params, const ForwardRow& tiled, Gpu gpu) {
+  // Its steps take longer by so much, and by more with a soft cap, for which it has no short cut.
+  const double slowdown = tiled.features == Features::kCap ? 2 : 1.2;
+  constexpr int kStartKeys = 256;     // Its steps do not run on from one tile to the next.
+  constexpr int kCombineKeys = 1024;  // For full tiles.
+  const Problem& p = params.problem;
+  const DecodeRow row = decoding_rows(params, false, gpu).front();
+  const DecodeWork work(params, row);
+  const double waves = double(p.batch) * p.kv_heads * work.row_tiles / gpu.multiprocessors;
+  const double walk = slowdown * (work.keys + kStartKeys);
+  const double time =
+      smaller(std::ceil(waves) * walk, waves * walk + kCombineKeys) * row.tile_rows * (row.key_dim + row.value_dim);
+
+  const int64_t tiles = int64_t{p.batch} * p.heads() * divide_up(p.queries, tiled.tile_queries);
+  const double tiled_walk = round_up(larger(typical_keys(p), 1), tiled.block_keys) * 100.0 / tiled.speed;
+  return time / (divide_up(tiles, gpu.multiprocessors) * tiled_walk * tiled.tile_queries *
+                 (tiled.key_dim + tiled.value_dim));
+}
+
+// Puts the decoding kernel's plans before Hopper's others or, for a tuner, its best one after them.
+inline void add_decoding_plans(std::vector<Plan>& plans, const ForwardParams& params, const ForwardRow& tiled,
+                               Gpu gpu) {
+  constexpr int kFewRows = 64;            // Then every kernel waits for memory, and this one wastes the least.
+  constexpr double kHopelessRatio = 1.3;  // The estimate is never so wrong.
+  const Problem& p = params.problem;
+  const DecodeParams decoding = as_decoding(params);
+  const std::vector<Plan> own = plan_decode(decoding, gpu);
+  if (own.empty()) return;
+  const double ratio = decoding_time_ratio(decoding, tiled, gpu);
+  const bool has_few_rows = p.queries * p.heads_per_kv <= kFewRows;
+  if (has_few_rows ? !decodes_in_plain_tiles(p, gpu) : ratio < 1) {
+    plans.insert(plans.begin(), own.begin(), own.end());
+  } else if (has_few_rows || ratio < kHopelessRatio) {
+    plans.push_back(own.front());
+  }
+}
+
+inline std::vector<Plan> plan_forward(const ForwardParams& params, Gpu gpu) {
   using enum ForwardRow::Kind;
+  const Problem& p = params.problem;
+  if (is_wide(p) && decode_serves(p)) {
+    if (auto plans = plan_decode(as_decoding(params), gpu); !plans.empty()) return plans;
+  }
   check_head_dims(p);
   const Features needed = needed_features(p);
   std::vector<Plan> plans;
@@ -126,9 +196,9 @@ inline std::vector<Plan> plan_forward(const Problem& p, Gpu gpu) {
     for (const auto& row : rows) {
       plans.push_back({row.name, {}, gpu.multiprocessors, count_bytes<ForwardWorkspace>(p, row, 1)});
     }
-    if (decodes_in_plain_tiles(p, needed, family, gpu)) {
-      std::rotate(plans.begin() + first, plans.begin() + first_tiled, plans.end());
-    }
+    if (family != Family::kSm90 || rows.empty()) continue;
+    if (decodes_in_plain_tiles(p, gpu)) std::rotate(plans.begin() + first, plans.begin() + first_tiled, plans.end());
+    if (decode_serves(p)) add_decoding_plans(plans, params, rows.front(), gpu);
   }
   return plans;
 }
