@@ -13,7 +13,8 @@ RNG = np.random.default_rng(0)
 
 
 def check(*arrays, **options):
-    actual = jax.jit(jfa.write_pages)(*arrays, **options)
+    with jax.numpy_rank_promotion("raise"):
+        actual = jax.jit(jfa.write_pages)(*arrays, **options)
     assert actual.dtype == arrays[0].dtype
     np.testing.assert_array_equal(np.float32(actual), np.float32(reference.write(*arrays, **options)))
     return np.float32(actual)

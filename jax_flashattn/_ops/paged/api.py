@@ -116,7 +116,7 @@ def _attention(given: Arrays, options: primitives.Options, implementation: Imple
         return x.reshape(kv_heads, heads // kv_heads) if name == "sinks" else x
 
     arrays = {row.name: heads_first(row.name, given[row.name]) for row in OPERANDS.rows if row.name in given}
-    arrays = vary_together(sharding.split_like_query(arrays))
-    results = primitives.attend(arrays, options=options, implementation=implementation)
+    operands = vary_together(sharding.split_like_query(arrays))
+    results = primitives.attend(operands, options=options, implementation=implementation)
     out = results["out"].swapaxes(0, 1).reshape(tokens, heads, options.value_dim)
     return (out, results["lse"].swapaxes(0, 1).reshape(tokens, heads)) if options.returns_lse else out

@@ -20,5 +20,5 @@ def owners(ends: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     """
     items = jnp.arange(count, dtype=jnp.int32)
     # One fused comparison and sum, where a binary search would be a loop of kernels.
-    run = (ends[:-1] <= items[:, None]).sum(1, dtype=jnp.int32)
+    run = (ends[None, :-1] <= items[:, None]).sum(1, dtype=jnp.int32)
     return run, items - jnp.where(run > 0, ends[run - 1], 0).astype(jnp.int32)

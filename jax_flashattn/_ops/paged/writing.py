@@ -69,13 +69,16 @@ def _write(given: Arrays) -> jax.Array:
     entry = position // page_size
     page = table[sequence, entry.clip(0, table.shape[1] - 1)]
     is_written = (query >= 0) & (query < queries[sequence]) & (entry >= 0) & (entry < table.shape[1])
-    page = jnp.where(is_written & (page >= 0), page, page_count)
+    page = jnp.where(is_written & (page >= 0), page, page_count + rows)
+    # Or XLA would work these out again for every element.
+    page, slot = jax.lax.optimization_barrier((page, position % page_size))
 
     if "scale" in given or new.dtype != pages.dtype:
         wide, largest = accumulator_dtype(new.dtype), float(jnp.finfo(pages.dtype).max)
-        new = new.astype(wide) / (given["scale"][:, None] if "scale" in given else 1)
+        new = new.astype(wide) / (given["scale"][None, :, None] if "scale" in given else 1)
         largest = min(largest, float(jnp.finfo(wide).max))
         new = new.clip(-largest, largest).astype(pages.dtype)
     where = jax.typeof(pages).sharding
     typed = {"out_sharding": where} if where.mesh.explicit_axes else {}
-    return pages.at[page, position % page_size].set(new, mode="drop", **typed)
+    # XLA stores whole vectors only if no two tokens have one slot. Those that it drops have their own, too.
+    return pages.at[page, slot].set(new, mode="drop", unique_indices=True, **typed)
