@@ -30,6 +30,10 @@ class Attention : public Handler {
     p.window = window < 0 ? kMaxKeys : smaller(window, kMaxKeys);
     problems_.assign(call.batch_size() / p.kv_heads, p);
 
+    // The problems share a workspace. But where XLA may split the call, Python cannot tell heads from
+    // problems, and counts on a size in proportion to both.
+    workspaces_ = call.attribute<bool>("may_be_split") ? problems_.size() : 1;
+
     using enum DType;
     const int64_t t = p.tokens, g = p.heads_per_kv, n = p.sequences;
     read(call, "query", &Params::query, p.dtype, {t, g, p.key_dim});
@@ -49,7 +53,11 @@ class Attention : public Handler {
     read_option("lse", &Params::lse, kFloat32, {t, g});
   }
 
-  std::vector<Plan> plan(Gpu gpu) const override { return plan_paged(problems_[0], gpu); }
+  std::vector<Plan> plan(Gpu gpu) const override {
+    std::vector<Plan> plans = plan_paged(problems_[0], gpu);
+    for (Plan& plan : plans) plan.workspace_bytes *= workspaces_;
+    return plans;
+  }
 
   void launch(const Plan& plan, void* workspace, Stream stream) const override {
     for (Params problem : problems_) {
@@ -122,6 +130,7 @@ class Attention : public Handler {
   }
 
   std::vector<Params> problems_;
+  int64_t workspaces_;
 };
 
 const HandlerRegistration<Attention> registration("jfa_paged_attention");

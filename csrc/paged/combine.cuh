@@ -12,7 +12,7 @@ constexpr int kCombineWarps = 16;
 
 // The CTA of a split takes its share of the position's rows, and a warp one row at a time.
 template <class Element>
-static __global__ void __launch_bounds__(kCombineWarps* kWarpThreads)
+static __global__ void __launch_bounds__(kCombineWarps* kWarpThreads, 2)
     combine_splits(const __grid_constant__ Work work) {
   cutlass::arch::wait_on_dependent_grids();
   cutlass::arch::launch_dependent_grids();

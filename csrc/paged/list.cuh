@@ -11,72 +11,91 @@ namespace jfa::paged {
 
 constexpr int kListThreads = 256;
 
-// Decoding is bound by memory and prefill by the products, so in a mixed batch they run side by side: prefill
-// leaves so many SMs free that the decoding kernel's CTAs, in whole rounds, finish no later than it does.
-__device__ inline int count_working_ctas(const Work& work, float prefill_blocks, float decoded_keys) {
-  constexpr float kRowsPerLoad =
-      100;  // A lone SM loads a key in the time that it multiplies so many rows by it.
-  const Params& p = work.params;
+// Sums over the sequences.
+enum Total { kPositions, kBlocks, kVisibleBlocks, kDecodedKeys, kTotals };
+
+// Decoding is bound by memory and prefill by the products, so in a mixed batch they run side by side. Prefill
+// leaves so many SMs free that the decoding kernel's CTAs, in whole rounds, finish about when it does.
+__device__ inline int count_working_ctas(const Work& work, float visible_blocks, float decoded_keys) {
+  constexpr float kRowsPerLoad = 120;  // An SM loads a key in the time that it multiplies so many rows by it.
   const Schedule& s = work.schedule;
-  const float prefill = prefill_blocks * s.block_keys * s.groups * s.tile_rows;
-  const float decoding = decoded_keys * p.kv_heads * (p.rows_per_load > 0 ? p.rows_per_load : kRowsPerLoad);
-  if (!p.launch_beside || decoding == 0 || prefill < decoding) return s.ctas;
-  return s.ctas - divide_up(s.ctas, int(fminf(1 + prefill / decoding, s.ctas)));
+  if (decoded_keys == 0) return s.ctas;
+  const float prefill = visible_blocks * s.block_keys * s.groups * s.tile_rows;
+  const float decoding = decoded_keys * work.params.kv_heads * kRowsPerLoad;
+  // Half of the SMs draw nearly all of the memory's bandwidth, so two rounds take little longer than one.
+  const int rounds = clamped<float>(1.4f + prefill / decoding, 2, s.ctas);
+  return larger(s.ctas - divide_up(s.ctas, rounds), 1);
+}
+
+// By the whole CTA. Integers give the same sums in any order.
+__device__ inline void add_up(const Work& work, int64_t (&totals)[kTotals]) {
+  constexpr int kWarps = kListThreads / kWarpThreads;
+  __shared__ int64_t of_warps[kTotals][kWarps];
+  const Params& p = work.params;
+  const Schedule& schedule = work.schedule;
+  int64_t own[kTotals] = {};
+  for (int n = threadIdx.x; n < p.sequences; n += kListThreads) {
+    const Sequence sequence = p.sequence(n);
+    if (p.serves(sequence)) {
+      const int64_t positions = schedule.positions(sequence), blocks = schedule.blocks(sequence);
+      const int64_t middle = larger(sequence.position(sequence.queries / 2), 0) / schedule.block_keys;
+      own[kPositions] += positions;
+      own[kBlocks] += positions * blocks;
+      own[kVisibleBlocks] += positions * smaller(blocks, middle + 1);
+    } else if (sequence.queries > 0) {
+      own[kDecodedKeys] += sequence.keys - sequence.first_key();
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kTotals; ++i) {
+    for (int step = 1; step < kWarpThreads; step *= 2) own[i] += __shfl_xor_sync(kWholeWarp, own[i], step);
+    if (lane_index() == 0) of_warps[i][threadIdx.x / kWarpThreads] = own[i];
+  }
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < kTotals; ++i) {
+    totals[i] = 0;
+    for (int64_t part : of_warps[i]) totals[i] += part;
+  }
 }
 
 // A counting sort by the power of two of a tile's blocks, with the split sequences first. The order within a
 // bucket varies from run to run, and changes no result.
 __device__ inline void list_entries(const Work& work) {
-  constexpr int kBuckets = 33;
-  __shared__ unsigned long long all_blocks, visible_blocks, decoded_keys, sizes[kBuckets];
-  __shared__ int cursors[kBuckets];
+  __shared__ int buckets[kWarpThreads];  // Their sizes, and then where their next entries go.
   const Params& p = work.params;
   const Schedule& schedule = work.schedule;
-  auto for_each_sequence = [&](auto visit) {
-    for (int n = threadIdx.x; n < p.sequences; n += kListThreads) visit(n, p.sequence(n));
-    __syncthreads();
-  };
-  if (threadIdx.x < kBuckets) sizes[threadIdx.x] = 0;
-  if (threadIdx.x == 0) all_blocks = visible_blocks = decoded_keys = 0;
-  __syncthreads();
+  if (threadIdx.x < kWarpThreads) buckets[threadIdx.x] = 0;
+  int64_t totals[kTotals];
+  add_up(work, totals);
+  // Only sequences that overlap can have more positions than there is room for. Then nothing is listed.
+  const bool fits = totals[kPositions] <= schedule.most_entries - schedule.most_split_entries;
+  const int split_blocks = schedule.split_blocks(fits ? totals[kBlocks] : 0);
 
-  for_each_sequence([&](int, const Sequence& sequence) {
-    if (p.serves(sequence)) {
-      const int64_t positions = schedule.positions(sequence), blocks = schedule.blocks(sequence);
-      const int64_t middle = larger(sequence.position(sequence.queries / 2), 0) / schedule.block_keys;
-      atomicAdd(&all_blocks, positions * blocks);
-      atomicAdd(&visible_blocks, positions * smaller(blocks, middle + 1));
-    } else if (sequence.queries > 0) {
-      atomicAdd(&decoded_keys, sequence.keys - sequence.first_key());
-    }
-  });
-  const int split_blocks = schedule.split_blocks(all_blocks);
-  auto for_each_served = [&](auto visit) {
-    for_each_sequence([&](int n, const Sequence& sequence) {
-      if (!p.serves(sequence)) return;
+  // The first pass counts, and the second writes.
+#pragma unroll 1
+  for (int pass = 0; pass < 2; ++pass) {
+    for (int n = threadIdx.x; fits && n < p.sequences; n += kListThreads) {
+      const Sequence sequence = p.sequence(n);
+      if (!p.serves(sequence)) continue;
       const int blocks = schedule.blocks(sequence), splits = schedule.count_splits(blocks, split_blocks);
-      visit(n, splits, int64_t{splits} * schedule.positions(sequence), splits > 1 ? 0 : 1 + __clz(blocks));
-    });
-  };
-  for_each_served([&](int, int, int64_t entries, int bucket) { atomicAdd(&sizes[bucket], entries); });
-
-  uint64_t total = 0;
-  for (int bucket = 0; bucket < kBuckets; total += sizes[bucket++]) {
-    if (threadIdx.x == bucket) cursors[bucket] = total;
+      const int entries = splits * schedule.positions(sequence);
+      const int first = atomicAdd(&buckets[splits > 1 ? 0 : __clz(blocks)], entries);
+      for (int i = 0; pass == 1 && i < entries; ++i) work.workspace.entries[first + i] = {n, first, splits};
+    }
+    __syncthreads();
+    if (pass == 0 && threadIdx.x < kWarpThreads) {
+      int first = 0, all = 0;
+      for (int i = 0; i < kWarpThreads; ++i) all += buckets[i], first += i < threadIdx.x ? buckets[i] : 0;
+      if (threadIdx.x == 0) {
+        const int ctas = count_working_ctas(work, totals[kVisibleBlocks], totals[kDecodedKeys]);
+        *work.workspace.counts = {all * schedule.groups, buckets[0] * schedule.groups, ctas - schedule.ctas, ctas};
+      }
+      __syncwarp();
+      buckets[threadIdx.x] = first;
+    }
+    __syncthreads();
   }
-  // Only sequences that overlap can have more entries than there is room for.
-  const bool fits = total <= schedule.most_entries && sizes[0] <= schedule.most_split_entries;
-  if (threadIdx.x == 0) {
-    const int groups = fits ? schedule.groups : 0;
-    const int ctas = count_working_ctas(work, visible_blocks, decoded_keys);
-    *work.workspace.counts = {int(total) * groups, int(sizes[0]) * groups, ctas - schedule.ctas, ctas};
-  }
-  __syncthreads();
-  if (!fits) return;
-  for_each_served([&](int n, int splits, int entries, int bucket) {
-    const int first = atomicAdd(&cursors[bucket], entries);
-    for (int i = 0; i < entries; ++i) work.workspace.entries[first + i] = {n, first, splits};
-  });
 }
 
 // By `threads` threads, each of which has its own `thread`.

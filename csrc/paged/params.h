@@ -53,9 +53,6 @@ struct Params {
   // A launch serves the sequences with at least so many queries, and leaves the others' rows alone.
   int fewest_queries;
   bool clears_padding;  // Whether it also writes the rows of no sequence.
-  // Launches the decoding kernel, if that is to run beside Hopper's prefill kernel.
-  const std::function<void()>* launch_beside;
-  int rows_per_load;
   void* workspace;
 
   JFA_HOST_DEVICE int heads() const { return kv_heads * heads_per_kv; }
@@ -81,6 +78,12 @@ struct Params {
   JFA_HOST_DEVICE int page(int n, int entry) const {
     return clamped(page_table[int64_t{n} * table_width + entry], 0, pages - 1);
   }
+};
+
+// What a row's launch function takes.
+struct Launch {
+  Params params;
+  std::function<void()> launch_decoding;  // If set, Hopper calls it right after launching its main kernel.
 };
 
 }  // namespace jfa::paged

@@ -81,11 +81,8 @@ inline std::vector<Plan> plans_of_row(const Params& p, const Kernel<Row>& row, G
   std::vector<Plan> plans;
   const int few = attention::most_paged_queries(p.heads_per_kv);
   if (const auto partner = row.family == Family::kSm90 ? decoding_partner(p, few, gpu) : std::nullopt) {
-    for (int load : {100, 0, 70, 150})
-      plans.push_back({row.name,
-                       {{"decoded_queries", few}, {"load", load}},
-                       gpu.multiprocessors,
-                       partner->workspace_bytes + bytes(few)});
+    const int64_t both = partner->workspace_bytes + bytes(few);
+    plans.push_back({row.name, {{"decoded_queries", few}}, gpu.multiprocessors, both});
   }
   plans.push_back({row.name, {{"decoded_queries", 0}}, gpu.multiprocessors, bytes(0)});
   return plans;
@@ -111,7 +108,7 @@ inline std::vector<Plan> plan_paged(const Params& p, Gpu gpu) {
   }
   throw Unsupported(
       "the head dimensions are " + std::to_string(p.key_dim) + " and " + std::to_string(p.value_dim),
-      "The kernels take at most 256 or, on Hopper with value_pages=None, 576 and 512 in 16 bits");
+      "The kernels take at most 256. On Hopper they also take 512 in 16 bits, and MLA's 576 and 512");
 }
 
 inline void launch_paged(const Params& p, const Plan& plan, Stream stream) {
@@ -125,17 +122,12 @@ inline void launch_paged(const Params& p, const Plan& plan, Stream stream) {
     return decode(p.query_starts ? p.tokens : 1, plan, false);
   }
   const int few = plan.setting("decoded_queries");
-  Params own = without_decoded(p, few);
+  Launch own{without_decoded(p, few)};
   if (few == 0) return launch_plan(own, plan, stream);
 
   const Plan partner = *decoding_partner(p, few, {90, plan.multiprocessors});
-  const std::function<void()> launch_beside = [&] { decode(few, partner, true); };
-  own.workspace = static_cast<char*>(p.workspace) + partner.workspace_bytes;
-  own.rows_per_load = plan.setting("load");
-  if (own.rows_per_load)
-    own.launch_beside = &launch_beside;
-  else
-    decode(few, partner, false);
+  own.params.workspace = static_cast<char*>(p.workspace) + partner.workspace_bytes;
+  own.launch_decoding = [&] { decode(few, partner, true); };
   launch_plan(own, plan, stream);
 }
 

@@ -138,10 +138,10 @@ __global__ void __launch_bounds__(Attention<Entry>::kThreads, ctas_per_multiproc
 }
 
 template <class Entry>
-cudaError_t launch_attention(const Params& params, const Plan& plan, cudaStream_t stream) {
+cudaError_t launch_attention(const Launch& call, const Plan& plan, cudaStream_t stream) {
   using Kernel = Attention<Entry>;
   static_assert(sizeof(typename Kernel::Shared) <= kMaxSm80SharedBytes);
-  const Work work(params, Entry::kRow, plan.multiprocessors);
+  const Work work(call.params, Entry::kRow, plan.multiprocessors);
   const int most_tiles = work.schedule.most_entries * work.schedule.groups;
   JFA_RETURN_IF_ERROR(launch_list(work, false, stream));
   JFA_RETURN_IF_ERROR(launch(attention_kernel<Entry>,

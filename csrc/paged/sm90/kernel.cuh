@@ -1,19 +1,23 @@
 // Hopper's kernel for prefill from pages. Its steps are those of attention/forward/sm90/kernel.cuh, and it
 // runs in the same frame. Each consumer warpgroup owns 64 rows of a tile.
 //
-//   Barrier             Filled by                    Waited for by     A consumer releases it
-//   tiles               scheduler                    all other roles   once the tile's output is stored
-//   query_pipelines[c]  producer                     consumer c        after the tile's last scores
-//   keys' pipeline      spare warp 0 (loader.cuh)    consumers         after the block's scores
-//   values' pipeline    spare warp 1                 consumers         after the block's weighted values
-//   ping-pong[c]        consumer c - 1               consumer c        (a named barrier)
+//   Barrier             Filled by                  Waited for by     Released
+//   tiles               scheduler                  all other roles   once the tile's output is stored
+//   query_pipelines[c]  producer                   consumer c        after the tile's last scores
+//   pipelines[keys]     spare warp 0, the loader   consumers         after the block's scores
+//   pipelines[values]   spare warp 1, likewise     consumers         after the block's weighted values
+//   landings[either]    that loader                see below         once the block is widened
+//   ping-pong[c]        consumer c - 1             consumer c        (a named barrier)
+//
+// With 8-bit pages every block goes to `landings`, and a last warpgroup widens it and fills `pipelines`. With
+// 16-bit pages only a block that must be cleared does, and the loader waits for it itself.
 #pragma once
 
 #include "arch/sm90/ping_pong.cuh"
 #include "attention/sm90/frame.cuh"
 #include "paged/combine.cuh"
 #include "paged/list.cuh"
-#include "paged/sm90/loader.cuh"
+#include "paged/sm90/widener.cuh"
 
 namespace jfa::paged::sm90 {
 
@@ -23,15 +27,16 @@ class Prefill {
   static constexpr int kDim = kRow.key_dim, kKeys = kRow.block_keys;
   static constexpr bool kWidens = kRow.page_bits == 8;
   using Element = ElementOf<kRow.dtype>;
-  using Stream = Blocks<Element, kKeys, kDim, kRow.stages, kWidens>;
-  using Writer = std::conditional_t<(kDim > 128 || kWidens), ShufflingRowWriter, StagedRowWriter>;
+  static constexpr int kTileConsumers = kRow.tile_rows / kWgmmaRows, kWarps = kTileConsumers * kWarpgroupWarps;
+  static constexpr int kLandings = kWidens ? 2 : 1;
+  using Writer = std::conditional_t<(kDim * kKeys * kRow.stages > 2 * 128 * 128 || kDim > 128 || kWidens), ShufflingRowWriter, StagedRowWriter>;
   enum { kOfKeys, kOfValues };
   static_assert(kRow.stages >= 2, "A step holds its own keys and the values of the step before.");
   static_assert(kRow.tile_rows % kWgmmaRows == 0 && kKeys % kPageMultiple == 0 && kDim % kBoxWidth == 0);
 
  public:
-  static constexpr int kConsumers = kRow.tile_rows / kWgmmaRows, kWarps = kConsumers * kWarpgroupWarps;
-  static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : kWidens ? 72 : 40;
+  static constexpr int kConsumers = kTileConsumers + kWidens;  // To the frame, the widener is one too.
+  static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 40;
 
   struct Arguments {
     Work work;
@@ -39,17 +44,20 @@ class Prefill {
   };
 
   struct Shared {
-    SharedMatrix<Element, kWgmmaRows, kDim> queries[kConsumers];
-    typename Stream::Memory blocks[2];
+    SharedMatrix<Element, kWgmmaRows, kDim> queries[kTileConsumers];
+    SharedMatrix<Element, kKeys, kDim> blocks[2][kRow.stages];
+    attention::sm90::OnlyIf<kWidens, NarrowBlock<kKeys, kDim>[2][kLandings]> narrow_blocks;
     Writer writers[kWarps];
-    Pipeline<1> query_pipelines[kConsumers];
-    typename Stream::Barriers barriers[2];
+    Pipeline<1> query_pipelines[kTileConsumers];
+    Pipeline<kRow.stages> pipelines[2];
+    Pipeline<kLandings> landings[2];
     TileQueue<ScaledTile> tiles;
 
     __device__ void init() {
       for (auto& pipeline : query_pipelines) pipeline.init(kWarpgroupWarps);
-      for (auto& each : barriers) each.init(kWarps);
-      tiles.init(kWarps + 3);
+      for (auto& pipeline : pipelines) pipeline.init(kWarps, kWidens ? kWidenerWarps : 1);
+      for (auto& pipeline : landings) pipeline.init(kWidenerWarps);
+      tiles.init(kConsumers * kWarpgroupWarps + 3);
     }
   };
 
@@ -61,7 +69,7 @@ class Prefill {
         blockIdx.x < counts.working_ctas ? counts.tiles : 0, &counts.claimed_tiles,
         [&](int index, int, ScaledTile& tile) { tile = ScaledTile(args.work, index); },
         [&](const ScaledTile& tile) {
-          for (int consumer = 0; consumer < kConsumers; ++consumer) {
+          for (int consumer = 0; consumer < kTileConsumers; ++consumer) {
             attention::sm90::prefetch_rows<kDim>(args.query, queries_of(args, tile, consumer));
           }
         });
@@ -69,7 +77,7 @@ class Prefill {
 
   __device__ static void produce(const Arguments& args, Shared& shared) {
     for (uint32_t number = 0; shared.tiles.wait(number); shared.tiles.release_alone(number++)) {
-      for (int consumer = 0; consumer < kConsumers; ++consumer) {
+      for (int consumer = 0; consumer < kTileConsumers; ++consumer) {
         const auto rows = queries_of(args, shared.tiles[number], consumer);
         auto& to = shared.queries[consumer];
         attention::sm90::copy_rows(to, args.query, rows,
@@ -79,24 +87,65 @@ class Prefill {
   }
 
   __device__ __forceinline__ static void run_spare_warp(const Arguments& args, Shared& shared, int which) {
-    typename Stream::Loader loader(shared.blocks[which], shared.barriers[which]);
-    for (uint32_t number = 0; shared.tiles.wait(number); shared.tiles.release(number++)) {
-      const Tile& tile = shared.tiles[number];
-#pragma unroll 1
-      for (int left = tile.blocks; left > 0; --left) {
-        if (which == kOfKeys && lane_index() == 0) shared.tiles.request_next_in_time(left, tile.blocks);
-        const BlockSource<kKeys> source(args.work, tile, tile.first_key + (left - 1) * kKeys);
-        loader.load(source, args.pages[which], args.work.schedule.copy_keys);
+    auto& pipeline = shared.pipelines[which];
+    auto& landing = shared.landings[which];
+    uint32_t cuts = 0;
+    for_each_block(shared, [&](const Tile& tile, int left, int first_key, uint32_t step) {
+      if (which == kOfKeys && lane_index() == 0) shared.tiles.request_next_in_time(left, tile.blocks);
+      const BlockSource<kKeys> source(args.work, tile, first_key);
+      if constexpr (kWidens) {
+        landing.acquire(step);
+        source.template copy<1>(shared.narrow_blocks[which][landing.stage(step)], args.pages[which],
+                                landing.full_barrier(step));
+      } else {
+        auto& block = shared.blocks[which][pipeline.stage(step)];
+        const bool is_cut = source.has_cut_copy();
+        pipeline.acquire(step);
+        source.template copy<2>(block, args.pages[which], is_cut ? landing.full_barrier(cuts) : pipeline.full_barrier(step));
+        if (!is_cut) return;
+        landing.wait(cuts++);
+        clear_other_rows(block, written_rows(tile, first_key));
+        pipeline.commit_by_warp(step);
       }
-    }
-    loader.finish();
+    });
   }
 
   __device__ __forceinline__ static void consume(const Arguments& args, Shared& shared, int warp) {
+    if constexpr (kWidens) {
+      // The frame gave each warpgroup 160 registers.
+      if (warp >= kWarps) {
+        cutlass::arch::warpgroup_reg_dealloc<48>();
+        return widen(shared, (warp - kWarps) / kWidenerWarps, warp % kWidenerWarps);
+      }
+      cutlass::arch::warpgroup_reg_alloc<216>();
+    }
     if (shared.tiles.wait(0)) Prefill(args, shared, warp).run();
   }
 
  private:
+  // By a whole warp: visit(tile, how many of its blocks are left, the block's first key, the step).
+  template <class Visit>
+  __device__ __forceinline__ static void for_each_block(Shared& shared, Visit visit) {
+    for (uint32_t number = 0, step = 0; shared.tiles.wait(number); shared.tiles.release(number++)) {
+      const Tile& tile = shared.tiles[number];
+#pragma unroll 1
+      for (int left = tile.blocks; left > 0; --left) visit(tile, left, tile.first_key + (left - 1) * kKeys, step++);
+    }
+  }
+
+  __device__ __forceinline__ static void widen(Shared& shared, int which, int warp) {
+    auto& pipeline = shared.pipelines[which];
+    auto& landing = shared.landings[which];
+    for_each_block(shared, [&](const Tile& tile, int, int first_key, uint32_t step) {
+      landing.wait(step);
+      pipeline.acquire(step);
+      widen_block(shared.blocks[which][pipeline.stage(step)], shared.narrow_blocks[which][landing.stage(step)],
+                  written_rows(tile, first_key), warp);
+      pipeline.commit_by_warp(step);
+      landing.release(step);
+    });
+  }
+
   __device__ Prefill(const Arguments& args, Shared& shared, int warp)
       : args_(args), shared_(shared), warp_(warp), consumer_(warp / kWarpgroupWarps) {}
 
@@ -107,7 +156,7 @@ class Prefill {
   }
 
   __device__ __forceinline__ void run() {
-    PingPong<kConsumers>::begin(consumer_);
+    PingPong<kTileConsumers>::begin(consumer_);
     for (; shared_.tiles.wait(tile_); ++tile_) {
       const ScaledTile& tile = shared_.tiles[tile_];
       blocks_left_ = warp_uniform(tile.blocks);
@@ -123,7 +172,7 @@ class Prefill {
     rows(tile_ - 1).store_statistics(softmax_, out_factors_);
     wait_wgmma<0>(out_, weights_);
     rows(tile_ - 1).store_out(shared_.writers[warp_], out_, out_factors_);
-    PingPong<kConsumers>::end(consumer_);
+    PingPong<kTileConsumers>::end(consumer_);
   }
 
   // A tile's first step also ends the tile before it.
@@ -135,10 +184,10 @@ class Prefill {
     Fragment<kKeys> scores;
 
     pipeline(kOfKeys).wait(step_);
-    PingPong<kConsumers>::wait(consumer_);
+    PingPong<kTileConsumers>::wait(consumer_);
     issue_wgmma(scores, shared_.queries[consumer_].rows(), block(kOfKeys, step_).rows());
     issue_weighted_values(has_previous);
-    PingPong<kConsumers>::signal(consumer_);
+    PingPong<kTileConsumers>::signal(consumer_);
 
     if constexpr (First) {
       if (has_previous) rows(tile_ - 1).store_statistics(softmax_, out_factors_);
@@ -181,9 +230,9 @@ class Prefill {
     issue_wgmma(out_, weights_, block(kOfValues, step_ - 1).columns(), out_holds_sum_);
   }
 
-  __device__ auto& pipeline(int which) const { return shared_.barriers[which].pipeline; }
+  __device__ auto& pipeline(int which) const { return shared_.pipelines[which]; }
   __device__ auto& block(int which, uint32_t step) const {
-    return shared_.blocks[which].stages[pipeline(which).stage(step)];
+    return shared_.blocks[which][pipeline(which).stage(step)];
   }
   __device__ TileRows<Element, true> rows(uint32_t tile) const {
     return {args_.work, shared_.tiles[tile], warp_ * kWarpRows};
@@ -206,7 +255,8 @@ class Prefill {
 };
 
 template <class Entry>
-cudaError_t launch_prefill(const Params& p, const Plan& plan, cudaStream_t stream) {
+cudaError_t launch_prefill(const Launch& call, const Plan& plan, cudaStream_t stream) {
+  const Params& p = call.params;
   using Kernel = Prefill<Entry>;
   constexpr int kPageBytes = Entry::kRow.page_bits / 8;
   typename Kernel::Arguments args{Work(p, Entry::kRow, plan.multiprocessors), {}, {}};
@@ -221,7 +271,7 @@ cudaError_t launch_prefill(const Params& p, const Plan& plan, cudaStream_t strea
   const LaunchShape shape{work.schedule.ctas, attention::sm90::kKernelThreads<Kernel>,
                           sizeof(typename Kernel::Shared), true};
   JFA_RETURN_IF_ERROR(launch(attention::sm90::attention_kernel<Kernel>, shape, stream, args));
-  if (p.launch_beside) (*p.launch_beside)();
+  if (call.launch_decoding) call.launch_decoding();
   return launch_combine<ElementOf<Entry::kRow.dtype>>(work, true, stream);
 }
 

@@ -39,6 +39,7 @@ def _kernel(arrays: Arrays, *, launch: Launch, site: Site, options: Options, **_
         batch_shape=batch_shape,
         scale=options.scale,
         soft_cap=options.soft_cap or 0.0,
+        may_be_split=site.auto_devices > 1,
         window=-1 if options.window is None else options.window,
     )
 
