@@ -89,7 +89,8 @@ __device__ inline void list_entries(const Work& work) {
       for (int i = 0; i < kWarpThreads; ++i) all += buckets[i], first += i < threadIdx.x ? buckets[i] : 0;
       if (threadIdx.x == 0) {
         const int ctas = count_working_ctas(work, totals[kVisibleBlocks], totals[kDecodedKeys]);
-        *work.workspace.counts = {all * schedule.groups, buckets[0] * schedule.groups, ctas - schedule.ctas, ctas};
+        *work.workspace.counts = {all * schedule.groups, buckets[0] * schedule.groups, ctas - schedule.ctas,
+                                  ctas};
       }
       __syncwarp();
       buckets[threadIdx.x] = first;

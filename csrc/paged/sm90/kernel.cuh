@@ -27,16 +27,20 @@ class Prefill {
   static constexpr int kDim = kRow.key_dim, kKeys = kRow.block_keys;
   static constexpr bool kWidens = kRow.page_bits == 8;
   using Element = ElementOf<kRow.dtype>;
-  static constexpr int kTileConsumers = kRow.tile_rows / kWgmmaRows, kWarps = kTileConsumers * kWarpgroupWarps;
+  static constexpr int kTileConsumers = kRow.tile_rows / kWgmmaRows,
+                       kWarps = kTileConsumers * kWarpgroupWarps;
   static constexpr int kLandings = kWidens ? 2 : 1;
-  using Writer = std::conditional_t<(kDim * kKeys * kRow.stages > 2 * 128 * 128 || kDim > 128 || kWidens), ShufflingRowWriter, StagedRowWriter>;
+  // With four warpgroups, ptxas takes no instruction that names more than 128 registers.
+  static constexpr int kValueParts = kWidens && kDim > 128 ? 2 : 1;
+  using Writer = std::conditional_t<(kDim * kKeys * kRow.stages > 2 * 128 * 128 || kDim > 128 || kWidens),
+                                    ShufflingRowWriter, StagedRowWriter>;
   enum { kOfKeys, kOfValues };
   static_assert(kRow.stages >= 2, "A step holds its own keys and the values of the step before.");
   static_assert(kRow.tile_rows % kWgmmaRows == 0 && kKeys % kPageMultiple == 0 && kDim % kBoxWidth == 0);
 
  public:
   static constexpr int kConsumers = kTileConsumers + kWidens;  // To the frame, the widener is one too.
-  static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 40;
+  static constexpr int kProducerRegisters = kTileConsumers == 3 ? 32 : 40;
 
   struct Arguments {
     Work work;
@@ -101,7 +105,8 @@ class Prefill {
         auto& block = shared.blocks[which][pipeline.stage(step)];
         const bool is_cut = source.has_cut_copy();
         pipeline.acquire(step);
-        source.template copy<2>(block, args.pages[which], is_cut ? landing.full_barrier(cuts) : pipeline.full_barrier(step));
+        source.template copy<2>(block, args.pages[which],
+                                is_cut ? landing.full_barrier(cuts) : pipeline.full_barrier(step));
         if (!is_cut) return;
         landing.wait(cuts++);
         clear_other_rows(block, written_rows(tile, first_key));
@@ -112,9 +117,9 @@ class Prefill {
 
   __device__ __forceinline__ static void consume(const Arguments& args, Shared& shared, int warp) {
     if constexpr (kWidens) {
-      // The frame gave each warpgroup 160 registers.
+      // The frame gave the three warpgroups equal shares of the registers.
       if (warp >= kWarps) {
-        cutlass::arch::warpgroup_reg_dealloc<48>();
+        cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
         return widen(shared, (warp - kWarps) / kWidenerWarps, warp % kWidenerWarps);
       }
       cutlass::arch::warpgroup_reg_alloc<216>();
@@ -129,7 +134,8 @@ class Prefill {
     for (uint32_t number = 0, step = 0; shared.tiles.wait(number); shared.tiles.release(number++)) {
       const Tile& tile = shared.tiles[number];
 #pragma unroll 1
-      for (int left = tile.blocks; left > 0; --left) visit(tile, left, tile.first_key + (left - 1) * kKeys, step++);
+      for (int left = tile.blocks; left > 0; --left)
+        visit(tile, left, tile.first_key + (left - 1) * kKeys, step++);
     }
   }
 
@@ -139,8 +145,8 @@ class Prefill {
     for_each_block(shared, [&](const Tile& tile, int, int first_key, uint32_t step) {
       landing.wait(step);
       pipeline.acquire(step);
-      widen_block(shared.blocks[which][pipeline.stage(step)], shared.narrow_blocks[which][landing.stage(step)],
-                  written_rows(tile, first_key), warp);
+      widen_block(shared.blocks[which][pipeline.stage(step)],
+                  shared.narrow_blocks[which][landing.stage(step)], written_rows(tile, first_key), warp);
       pipeline.commit_by_warp(step);
       landing.release(step);
     });
@@ -198,7 +204,7 @@ class Prefill {
     if (is_masked) visible = rows(tile_).template visibility<kKeys>(first_key_);
     const bool ignores_negative = !First && softmax_.ignores_negative_scores();
 
-    wait_wgmma<1>(scores);
+    wait_wgmma<kValueParts>(scores);
     pipeline(kOfKeys).release(step_);
     if (blocks_left_ == 0) shared_.query_pipelines[consumer_].release(tile_);
     if (needs_pass_) shared_.tiles[tile_].scaling.apply(scores, args_.work.params.soft_cap != 0);
@@ -227,7 +233,12 @@ class Prefill {
   // The very first step multiplies whatever is in the values' stage, and the next overwrites the result.
   __device__ __forceinline__ void issue_weighted_values(bool loaded = true) {
     if (loaded) pipeline(kOfValues).wait(step_ - 1);
-    issue_wgmma(out_, weights_, block(kOfValues, step_ - 1).columns(), out_holds_sum_);
+    auto& parts = reinterpret_cast<Fragment<kDim / kValueParts>(&)[kValueParts]>(out_);
+#pragma unroll
+    for (int part = 0; part < kValueParts; ++part) {
+      const auto values = block(kOfValues, step_ - 1).template columns<kDim / kValueParts>(part);
+      issue_wgmma(parts[part], weights_, values, out_holds_sum_);
+    }
   }
 
   __device__ auto& pipeline(int which) const { return shared_.pipelines[which]; }

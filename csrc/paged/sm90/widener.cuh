@@ -14,8 +14,8 @@ struct alignas(1024) NarrowBlock {
   uint4 boxes[divide_up(Dim, kBoxBytes)][Keys][kRowVectors];
 };
 
-// The warps take 8 rows in turn, and a lane 16 of each 64 channels. Neighbouring lanes have neighbouring rows,
-// which the swizzle puts in different banks. Rows that are not `kept` become zeros.
+// The warps take 8 rows in turn, and a lane 16 of each 64 channels. Neighbouring lanes have neighbouring
+// rows, which the swizzle puts in different banks. Rows that are not `kept` become zeros.
 template <class Element, int Keys, int Dim>
 __device__ __forceinline__ void widen_block(SharedMatrix<Element, Keys, Dim>& to,
                                             const NarrowBlock<Keys, Dim>& from, Range kept, int warp) {
