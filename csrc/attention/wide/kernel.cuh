@@ -7,14 +7,13 @@
 //   Role        Who             Job
 //   loader      warp 0          copies each block of 64 keys in halves of 256 columns
 //   scheduler   warp 1          finds the CTA's pieces
-//   wideners    warps 2 and 3   turn an 8-bit cache into 16 bits
 //   scorer      warpgroup 1     scores and softmax
-//   summer h    warpgroup 2+h   weighted values, for half h of the columns
+//   summer h    warpgroup 2+h   weighted values, for half h of the columns; it widens an 8-bit half too
 //
 //   Barrier               Filled by   Waited for by    Released
 //   piece_pipeline        scheduler   all other roles  by each, at the piece's end
 //   half_pipeline         loader      scorer           by a half's last reader, in all CTAs of the cluster
-//   widened_pipeline      wideners    scorer           (with 8 bits; the wideners then wait for the loader)
+//   widened_pipeline      summers     scorer           (with 8 bits; the summers then wait for the loader)
 //   weight_pipelines[h]   scorer      summer h         after its product
 //
 // The scorer hands over a block's weights only once its values have arrived.
@@ -28,7 +27,6 @@
 #include "attention/wide/scorer.cuh"
 #include "attention/wide/summer.cuh"
 #include "attention/wide/trim.h"
-#include "attention/wide/widener.cuh"
 
 namespace jfa::attention::wide {
 
@@ -72,7 +70,6 @@ __global__ void __launch_bounds__(kThreads, 1) wide_attention(const __grid_const
     cutlass::arch::warpgroup_reg_dealloc<kLoaderRegisters>();
     if (warp == 0) Loader(args, shared).run();
     if (warp == 1) schedule(args, shared);
-    if (warp >= 2 && Shared<Entry>::kWidens) widen(shared, warp - 2);
   } else if (warpgroup == 1) {
     cutlass::arch::warpgroup_reg_alloc<kScorerRegisters>();
     Scorer(args, shared, warp).run();
@@ -93,7 +90,7 @@ cudaError_t launch_wide(const DecodeParams& params, const Plan& plan, cudaStream
   const bool has_pairs = params.paging.table ? p.heads_per_kv % (2 * kTileRows) == 0
                                              : divide_up(p.queries * p.heads_per_kv, kTileRows) % 2 == 0;
   Arguments args{params, shares, lay_out<DecodeWorkspace>(params.workspace, p, Entry::kRow, shares),
-                 has_pairs && shares.team % 2 == 0 && knob("W_PAIR", 1) ? 2 : 1, knob("W_LATE", 1), knob("W_PREFETCH", 0), knob("W_EVICT", 0), {}, {}};
+                 has_pairs && shares.team % 2 == 0 && knob("W_PAIR", 1) ? 2 : 1, knob("W_LATE", 1), knob("W_PREFETCH", 0), knob("W_EVICT", p.heads_per_kv * (params.paging.table ? 1 : p.queries) <= 128), knob("W_X", 1), knob("W_Y", 0), {}, {}};
   JFA_RETURN_IF_ERROR(sm90::make_cache_map<kCacheBytes>(args.key, p.key, p.key_dim, params, shares));
   if (!Entry::kRow.values_in_keys) {
     JFA_RETURN_IF_ERROR(sm90::make_cache_map<kCacheBytes>(args.value, p.value, p.value_dim, params, shares));

@@ -23,15 +23,7 @@ class Loader {
         const BlockCopy copy(args_.params, args_.shares, piece, block);
 #pragma unroll 1
         for (int part = 0; part < Shared::kHalvesPerBlock; ++part) load_half(copy, piece.tile.kv_head, part);
-        if (args_.prefetch && block + args_.prefetch < blocks) {
-          const BlockCopy ahead(args_.params, args_.shares, piece, block + args_.prefetch);
-          if (ahead.is_needed)
-#pragma unroll 1
-            for (int box = args_.cluster_ctas == 2 ? cute::block_rank_in_cluster() : 0; box * kBoxColumns < Shared::kRow.key_dim; box += args_.cluster_ctas) {
-              cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&args_.key, box * kBoxColumns, piece.tile.kv_head, ahead.first_slot, ahead.page);
-              if (!Shared::kLatent) cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&args_.value, box * kBoxColumns, piece.tile.kv_head, ahead.first_slot, ahead.page);
-            }
-        }
+        if (args_.prefetch && block + args_.prefetch < blocks) prefetch(piece, block + args_.prefetch);
       }
     });
     // The neighbour's releases must all arrive before this CTA ends.
@@ -39,14 +31,40 @@ class Loader {
   }
 
  private:
+  // Asks for a block to be brought into L2, a lane for each key.
+  __device__ __forceinline__ void prefetch(const Piece& piece, int block) const {
+    const Problem& p = args_.params.problem;
+    const Paging& paging = args_.params.paging;
+    const int row_bytes = p.key_dim * (Shared::kRow.cache_bits / 8);
+    if (!paging.table) return;
+#pragma unroll 1
+    for (int row = cute::block_rank_in_cluster() * kWarpThreads; row < kBlockKeys; row += args_.cluster_ctas * kWarpThreads) {
+      const int key = piece.first_key + block * kBlockKeys + row + lane_index();
+      if (key >= piece.keys.end) continue;
+      const unsigned page = paging.table[int64_t{piece.tile.sequence} * paging.pages_per_sequence + key / paging.page_size];
+      if (page >= paging.pages) continue;
+      const int64_t slot = int64_t{page} * paging.page_size + key % paging.page_size;
+      const char* from = static_cast<const char*>(p.key) + (slot * p.kv_heads + piece.tile.kv_head) * row_bytes;
+      if (args_.x == 3) {
+        if (lane_index() % 16 == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(16 * row_bytes));
+      } else {
+        const int step = args_.x == 2 ? 64 : args_.x == 4 ? 256 : 128;
+#pragma unroll 1
+        for (int byte = 0; byte < row_bytes; byte += step) asm volatile("prefetch.global.L2 [%0];" ::"l"(from + byte));
+      }
+    }
+    __syncwarp();
+  }
+
   // The parts of a block are the halves of its keys, and then any of its values.
   __device__ __forceinline__ void load_half(const BlockCopy& copy, int kv_head, int part) {
     const uint32_t item = Shared::key_item(step_, part);
     const int boxes = kBoxes + (Shared::kLatent && part == 1);  // With the rotary part.
-    const uint32_t bytes = boxes * copy.bytes_per_box(args_.shares);
+    const uint32_t bytes = args_.y == 1 && step_ > 3 ? 0 : boxes * copy.bytes_per_box(args_.shares);
+    if (args_.y == 2 && part == 0) shared_.half_pipeline.acquire(item + 1);
     if (lane_index() == 0) shared_.half_pipeline.acquire_for_copy(item, bytes);
     __syncwarp();
-    if (!copy.is_needed) return;
+    if (!copy.is_needed || bytes == 0) return;
 
     const CUtensorMap* map = part < kHalves ? &args_.key : &args_.value;
     uint64_t* barrier = shared_.half_pipeline.full_barrier(item);

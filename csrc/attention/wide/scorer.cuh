@@ -20,37 +20,39 @@ class Scorer {
 
  public:
   __device__ Scorer(const Arguments& args, Shared& shared, int warp)
-      : args_(args), shared_(shared), first_row_(warp * kWarpRows), softmax_(1) {}
+      : args_(args), shared_(shared), first_row_(warp * kWarpRows) {}
 
   __device__ __forceinline__ void run() {
     shared_.for_each_piece([&](const Piece& piece) {
       const DecodeParams& params = args_.params;
       load_queries(piece.tile);
-      const float scale = params.problem.scale * params.key_scales.at(piece.tile.sequence, piece.tile.kv_head);
+      const float scale = scale_of(piece.tile);
+      // Otherwise the scale folds into the softmax's exponents.
+      const bool makes_logits = warp_uniform(params.problem.soft_cap != 0 || !(scale > 0));
+      softmax_ = decltype(softmax_)(makes_logits ? 1 : scale);
 #pragma unroll
       for (int r = 0; r < 2; ++r) softmax_.reset(r, sink_of(params, piece, first_row_ + fragment_row(r)));
 
       const int blocks = warp_uniform(piece.blocks);
+      const Range unmasked = blocks_within(piece.unmasked, piece.first_key);
 #pragma unroll 1
       for (int block = 0; block < blocks; ++block, ++step_) {
         Scores scores;
-        issue_scores(scores);
+        issue_scores(scores, block);
         // The second summer gets a block's weights only now, so that its product runs during the next
         // softmax instead of delaying these scores.
         if (Shared::kLatent && block > 0) {
           if (args_.late > 0) hand_over(1, step_ - 1);
-          if (args_.late > 1) hand_over(0, step_ - 1);
+          if (args_.late == 2) hand_over(0, step_ - 1);
         }
         for (auto& pipeline : shared_.weight_pipelines) pipeline.acquire(step_);
-        const int first_key = piece.first_key + block * kBlockKeys;
-        const bool has_edge = !piece.unmasked.contains(Range{first_key, first_key + kBlockKeys});
         wait_wgmma<0>(scores, first_held_, second_held_);
         for (int half = 0; !Shared::kLatent && half < kHalves; ++half) {
           shared_.half_pipeline.release_in_cluster(Shared::key_item(step_, half), args_.cluster_ctas);
         }
 
-        make_logits(scores, scale);
-        if (has_edge) mask(scores, piece, first_key);
+        if (makes_logits) make_logits(scores, scale_of(piece.tile));
+        if (!unmasked.contains(block)) mask(scores, piece, piece.first_key + block * kBlockKeys);
         const bool is_last = block == blocks - 1;
         store_weights(scores, piece.tile, is_last);
         for (int half = 0; !Shared::kLatent && half < kHalves; ++half) {
@@ -64,6 +66,14 @@ class Scorer {
   }
 
  private:
+  __device__ float scale_of(const DecodeTile& tile) const {
+    return args_.params.problem.scale * args_.params.key_scales.at(tile.sequence, tile.kv_head);
+  }
+
+  __device__ static Range blocks_within(Range keys, int first_key) {
+    return {divide_up(larger(keys.begin - first_key, 0), kBlockKeys), larger(keys.end - first_key, 0) / kBlockKeys};
+  }
+
   // Null for a row that the tile lacks. It counts as zeros, as do columns past key_dim.
   __device__ const Element* query_row(const DecodeTile& tile, int row) const {
     const Problem& p = args_.params.problem;
@@ -101,10 +111,11 @@ class Scorer {
     sync_warpgroup(kScorerBarrier);
   }
 
-  __device__ __forceinline__ void issue_scores(Scores& scores) {
+  __device__ __forceinline__ void issue_scores(Scores& scores, int block) {
     const uint32_t first = Shared::key_item(step_, 0), second = first + 1;
     shared_.wait_for_half(first);
     issue_wgmma(scores, first_held_, shared_.half(first).rows());
+    if (Shared::kLatent && args_.late == 3 && block > 0) hand_over(0, step_ - 1);
     shared_.wait_for_half(second);
     issue_wgmma(scores, second_held_, slice<kHeldOfSecond>(shared_.half(second), 0).rows(), true);
     issue_wgmma(scores, slice<kSharedOfSecond>(shared_.queries, 0).rows(),
@@ -163,7 +174,6 @@ class Scorer {
         if (lane % 4 == 0) shared_.factors[stage][row] = sum == 0 ? 0 : __fdividef(value_scale, sum);
       }
     }
-    cutlass::arch::fence_view_async_shared();
   }
 
   __device__ __forceinline__ void store_statistics(const Piece& piece) const {
@@ -193,7 +203,7 @@ class Scorer {
 
   PackedFragment<Element, kHalfColumns> first_held_;
   PackedFragment<Element, kHeldOfSecond> second_held_;
-  OnlineSoftmax</*Logits=*/true> softmax_;
+  OnlineSoftmax</*Logits=*/false> softmax_;
 };
 
 }  // namespace jfa::attention::wide

@@ -16,8 +16,6 @@ constexpr int kHalves = 2;
 constexpr int kValueDim = kHalves * kHalfColumns;
 constexpr int kHeldColumns = 320;  // Of the queries, in the scorer's registers. The rest is in shared memory.
 
-constexpr int kWideners = 2;
-
 // So many 8-bit columns are copied into the last boxes of the matrix that will hold them in 16 bits.
 JFA_HOST_DEVICE constexpr int first_narrow_box(int columns) { return columns / kBoxWidth / 2; }
 
@@ -26,7 +24,7 @@ struct Arguments {
   Shares shares;
   DecodeWorkspace workspace;
   int cluster_ctas;  // 2 where neighbours walk over the same keys, and each loads half of them for both.
-  int late, prefetch, evict;
+  int late, prefetch, evict, x, y;
   CUtensorMap key, value;
 };
 
@@ -73,8 +71,8 @@ struct Shared {
   __device__ void init(int cluster_ctas) {
     half_pipeline.init(kWarpgroupWarps * cluster_ctas);
     for (auto& pipeline : weight_pipelines) pipeline.init(kWarpgroupWarps, kWarpgroupWarps);
-    widened_pipeline.init(1, kWideners);
-    piece_pipeline.init(1 + kWidens * kWideners + (1 + kHalves) * kWarpgroupWarps);
+    widened_pipeline.init(1, kWarpgroupWarps);
+    piece_pipeline.init(1 + (1 + kHalves) * kWarpgroupWarps);
   }
 
   // The items of half_pipeline. A step is a block, counted over the CTA's life.

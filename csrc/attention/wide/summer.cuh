@@ -2,7 +2,7 @@
 #pragma once
 
 #include "attention/decode/results.cuh"
-#include "attention/wide/shared.cuh"
+#include "attention/wide/widen.cuh"
 
 namespace jfa::attention::wide {
 
@@ -21,12 +21,15 @@ class Summer {
     auto& pipeline = shared_.weight_pipelines[half_];
     shared_.for_each_piece([&](const Piece& piece) {
       sync_warpgroup(kFirstSummerBarrier + half_);
+      widen(step_);
       Sums out{};
       const int blocks = warp_uniform(piece.blocks);
 #pragma unroll 1
       for (int block = 0; block < blocks; ++block, ++step_) {
         const uint32_t stage = pipeline.stage(step_), item = Shared::value_item(step_, half_);
+        if (block < blocks - 1) widen(step_ + 1);
         pipeline.wait(step_);
+        cutlass::arch::fence_view_async_shared();  // For the scorer, which has less time to spare.
         rescale(out, shared_.corrections[stage]);
         clear_unseen(shared_.half(item), piece.keys, piece.first_key + block * kBlockKeys);
 #pragma unroll
@@ -45,6 +48,19 @@ class Summer {
   }
 
  private:
+  // A block ahead of the sums, so that the scorer need not wait.
+  __device__ __forceinline__ void widen(uint32_t step) const {
+    if constexpr (Shared::kWidens) {
+      static_assert(Shared::kLatent);
+      const uint32_t item = Shared::key_item(step, half_);
+      shared_.half_pipeline.wait(item);
+      widen_rows(shared_.half(item), first_row_);
+      if (half_ == 1) widen_rows(shared_.rotary_of(step), first_row_);
+      cutlass::arch::fence_view_async_shared();
+      shared_.widened_pipeline.commit_by_warp(item);
+    }
+  }
+
   __device__ __forceinline__ void rescale(Sums& out, const float* corrections) const {
     const int row = first_row_ + fresh_lane_index() / 4;
     const float factors[2] = {corrections[row], corrections[row + 8]};
