@@ -70,6 +70,7 @@ __global__ void __launch_bounds__(kThreads, 1) wide_attention(const __grid_const
     cutlass::arch::warpgroup_reg_dealloc<kLoaderRegisters>();
     if (warp == 0) Loader(args, shared).run();
     if (warp == 1) schedule(args, shared);
+    if (warp == 2) Loader(args, shared).prefetch();
   } else if (warpgroup == 1) {
     cutlass::arch::warpgroup_reg_alloc<kScorerRegisters>();
     Scorer(args, shared, warp).run();

@@ -42,11 +42,12 @@ class Scorer {
         // The second summer gets a block's weights only now, so that its product runs during the next
         // softmax instead of delaying these scores.
         if (Shared::kLatent && block > 0) {
-          if (args_.late > 0) hand_over(1, step_ - 1);
           if (args_.late == 2) hand_over(0, step_ - 1);
+          if (args_.late == 1 || args_.late == 2) hand_over(1, step_ - 1);
         }
         for (auto& pipeline : shared_.weight_pipelines) pipeline.acquire(step_);
         wait_wgmma<0>(scores, first_held_, second_held_);
+        if (Shared::kLatent && block > 0 && args_.late == 3) hand_over(1, step_ - 1);
         for (int half = 0; !Shared::kLatent && half < kHalves; ++half) {
           shared_.half_pipeline.release_in_cluster(Shared::key_item(step_, half), args_.cluster_ctas);
         }
@@ -55,6 +56,7 @@ class Scorer {
         if (!unmasked.contains(block)) mask(scores, piece, piece.first_key + block * kBlockKeys);
         const bool is_last = block == blocks - 1;
         store_weights(scores, piece.tile, is_last);
+        if (!args_.x) cutlass::arch::fence_view_async_shared();
         for (int half = 0; !Shared::kLatent && half < kHalves; ++half) {
           shared_.wait_for_half(Shared::value_item(step_, half));
         }
@@ -115,12 +117,12 @@ class Scorer {
     const uint32_t first = Shared::key_item(step_, 0), second = first + 1;
     shared_.wait_for_half(first);
     issue_wgmma(scores, first_held_, shared_.half(first).rows());
-    if (Shared::kLatent && args_.late == 3 && block > 0) hand_over(0, step_ - 1);
     shared_.wait_for_half(second);
     issue_wgmma(scores, second_held_, slice<kHeldOfSecond>(shared_.half(second), 0).rows(), true);
     issue_wgmma(scores, slice<kSharedOfSecond>(shared_.queries, 0).rows(),
                 slice<kSharedOfSecond>(shared_.half(second), kHeldOfSecond).rows(), true);
     if constexpr (Shared::kLatent) {
+      if (args_.late == 3 && block > 0) hand_over(0, step_ - 1);
       issue_wgmma(scores, slice<kBoxWidth>(shared_.queries, kSharedOfSecond).rows(),
                   shared_.rotary_of(step_).rows(), true);
     }

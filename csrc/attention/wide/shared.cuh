@@ -62,6 +62,7 @@ struct Shared {
   // with a piece's last ones, afterwards.
   float corrections[kWeightStages][kTileRows], factors[kWeightStages][kTileRows];
   Piece pieces[kPieceStages];
+  volatile uint32_t progress;
 
   Pipeline<kStages> half_pipeline;
   Pipeline<kStages> widened_pipeline;  // Its stages are released through half_pipeline.
@@ -72,7 +73,8 @@ struct Shared {
     half_pipeline.init(kWarpgroupWarps * cluster_ctas);
     for (auto& pipeline : weight_pipelines) pipeline.init(kWarpgroupWarps, kWarpgroupWarps);
     widened_pipeline.init(1, kWarpgroupWarps);
-    piece_pipeline.init(1 + (1 + kHalves) * kWarpgroupWarps);
+    progress = 0;
+    piece_pipeline.init(2 + (1 + kHalves) * kWarpgroupWarps);
   }
 
   // The items of half_pipeline. A step is a block, counted over the CTA's life.
