@@ -248,7 +248,7 @@ def test_explain_lists_live_calls_in_order_and_inside_other_primitives(pretend):
         ([], lambda x: attend()(x, x), spec(1, 8, 1, 64), "not an NVIDIA GPU"),
         ([Device("7.5")], lambda x: attend()(x, x), spec(1, 8, 1, 64), "capability 7.5"),
         ([H100], lambda x: attend()(x, x), spec(1, 8, 1, 64, dtype="float32"), "inputs are float32"),
-        ([H100], lambda x: attend(implementation="cutlass")(x, x), spec(1, 8, 1, 512), "dimension is 512"),
+        ([H100], lambda x: attend(implementation="cutlass")(x, x), spec(1, 8, 1, 520), "dimension is 520"),
         ([H100], lambda x: attend(implementation="xla")(x, x), spec(1, 8, 1, 64), "'xla' asks for it"),
         ([H100], lambda x: jax.jvp(attend(), (x, x), (x, x)), spec(1, 8, 1, 64), "forward-mode"),
         ([H100], delta_rule, spec(1, 8, 1, 64, dtype="float32"), "inputs are float32"),
