@@ -45,6 +45,7 @@ class Kda : public Handler {
     checked_count("twice the number of chunks in all heads", 2 * call.batch_size() * p.chunks());
     checked_count("the number of elements in a chunk of all heads", d * p.heads * kChunk);
 
+    p.group = p.pieces = 1;
     p.scale = call.attribute<float>("scale");
     p.q = call.required("q", dtype_, {t, d});
     p.k = call.required("k", dtype_, {t, d});

@@ -1,5 +1,5 @@
-// The arguments of the KDA kernels. B is the batch, H the heads, T the tokens, D the head dimension and C the
-// tokens of a chunk. Shapes are in memory order; an absent option is a null pointer.
+// The arguments of the KDA kernels. B is the batch, H the value heads, T the tokens, D the head dimension and
+// C the tokens of a chunk. Shapes are in memory order; an absent option is a null pointer.
 //
 // In a chunk with incoming state S, let D_ij be the decay of each channel from token j to token i. Then
 //
@@ -36,18 +36,32 @@ enum Matrix {
 
 struct Params {
   int batch, heads, length;
+  int group;       // Value heads for each head of q and k. Head h reads their head h / group.
+  bool one_decay;  // Whether g and d_g are [B, T, H].
   float scale;
-  const void *q, *k, *v;       // [B, T, H, D]
+  const void *q, *k;           // [B, T, H / group, D]
+  const void* v;               // [B, T, H, D]
   const float* g;              // [B, T, H, D]: the log decay. Where a segment starts, its exp is 0.
   const float* beta;           // [B, T, H]
-  const float* initial_state;  // [B, H, D, D]
+  const float* initial_state;  // [B, H, D, D], or [B, segments, H, D, D]
   float* matrices;             // Workspace, [B, H, chunks, kMatrices, C, C].
 
-  // The forward pass alone.
+  // How a row is cut. The scans read these through pieces.h.
+  bool only_summarises;         // The whole row, for a sequence that is split over devices.
+  int pieces;                   // In a row.
+  int segments;                 // Those with states of their own, or 0.
+  const int32_t* segment_ends;  // [B, H / group, segments]
+  float* after_piece;           // Workspace, [B, H, pieces, D, D]: the state.
+  float* d_before_piece;        // Likewise: the state's gradient.
+  float* piece_transitions;     // Likewise: M.
+
+  // The forward pass alone. A call that only summarises has a `transition` in place of `out`.
   void* out;
   float* final_state;
+  float* transition;  // [B, H, D, D]: the whole row's M.
 
-  // The backward pass alone. Each gradient is shaped as its array is.
+  // The backward pass alone. Each gradient is shaped as its array is, but d_q and d_k are [B, T, H, D], and
+  // Python sums a group's. A call that only summarises has `d_initial_state` and no other.
   const void* d_out;
   const float* d_final_state;
   void *d_q, *d_k, *d_v;
@@ -55,6 +69,7 @@ struct Params {
   float *errors, *solved_d_u;   // Workspace, [B, H, chunks, C, D]: E and Y.
   uint32_t *states, *d_states;  // Workspace, [B, H, chunks, D * D / 2]: S and dS', in pairs of bfloat16.
 
+  JFA_HOST_DEVICE int key_heads() const { return heads / group; }
   JFA_HOST_DEVICE int chunks() const { return divide_up(length, kChunk); }
 };
 

@@ -1,20 +1,37 @@
 // The layout of KDA's workspace. Its size is proportional to the number of chunks in all heads.
 #pragma once
 
-#include "kda/params.h"
+#include "kda/pieces.h"
 #include "kda/rows.h"
 #include "runtime/workspace.h"
 
 namespace jfa::kda {
 
-// params.h gives the shapes. All but the first are for the backward pass alone.
+// What a row in several pieces needs, in every family.
+struct PieceWorkspace {
+  float *after_piece, *d_before_piece, *transitions;
+
+  PieceWorkspace(WorkspaceCursor& cursor, const Params& p, int dim, Pass pass) {
+    const int64_t entries = has_summaries(p) ? int64_t{p.batch} * p.heads * p.pieces * dim * dim : 0;
+    after_piece = cursor.take<float>(entries);
+    d_before_piece = cursor.take<float>(pass == Pass::kBackward ? entries : 0);
+    transitions = cursor.take<float>(entries);
+  }
+
+  void add_to(Params& p) const {
+    p.after_piece = after_piece, p.d_before_piece = d_before_piece, p.piece_transitions = transitions;
+  }
+};
+
+// params.h gives the shapes. Those after `matrices` are for the backward pass alone.
 struct Workspace {
+  PieceWorkspace pieces;
   float *matrices, *errors, *solved_d_u;
   uint32_t *states, *d_states;
 
-  Workspace(WorkspaceCursor& cursor, const Params& p, int dim, Pass pass) {
+  Workspace(WorkspaceCursor& cursor, const Params& p, int dim, Pass pass) : pieces(cursor, p, dim, pass) {
     const int64_t chunks = int64_t{p.batch} * p.heads * p.chunks();
-    const int64_t backward_chunks = pass == Pass::kBackward ? chunks : 0;
+    const int64_t backward_chunks = pass == Pass::kBackward && !p.only_summarises ? chunks : 0;
     matrices = cursor.take<float>(chunks * kMatrices * kChunk * kChunk);
     errors = cursor.take<float>(backward_chunks * kChunk * dim);
     solved_d_u = cursor.take<float>(backward_chunks * kChunk * dim);
@@ -23,6 +40,7 @@ struct Workspace {
   }
 
   void add_to(Params& p) const {
+    pieces.add_to(p);
     p.matrices = matrices, p.errors = errors, p.solved_d_u = solved_d_u;
     p.states = states, p.d_states = d_states;
   }
