@@ -10,7 +10,7 @@ kernel_table(kda_forward sm80 ALSO_FOR_HOPPER ROW kda::ForwardRow HEADER kda/sm8
   "16-bit   64"
   "16-bit  128")
 
-kernel_table(kda_backward sm80 ALSO_FOR_HOPPER ROW kda::BackwardRow HEADER kda/sm80/launch_backward.cuh
+kernel_table(kda_backward sm80 ALSO_FOR_HOPPER ROW kda::BackwardRow HEADER kda/sm80/launch.cuh
   LAUNCH kda::sm80::launch_backward OPTIONS ${options} FILE d@key_dim@ NAME d@key_dim@ ROWS
   "dtype   key_dim"
   "16-bit   64"

@@ -35,11 +35,11 @@ enum Matrix {
 };
 
 struct Params {
-  int batch, heads, length;
-  int group;       // Value heads for each head of q and k. Head h reads their head h / group.
+  int batch, heads, key_heads, length;
+  int group;       // heads / key_heads. Head h reads head h / group of q and k.
   bool one_decay;  // Whether g and d_g are [B, T, H].
   float scale;
-  const void *q, *k;           // [B, T, H / group, D]
+  const void *q, *k;           // [B, T, key_heads, D]
   const void* v;               // [B, T, H, D]
   const float* g;              // [B, T, H, D]: the log decay. Where a segment starts, its exp is 0.
   const float* beta;           // [B, T, H]
@@ -50,7 +50,7 @@ struct Params {
   bool only_summarises;         // The whole row, for a sequence that is split over devices.
   int pieces;                   // In a row.
   int segments;                 // Those with states of their own, or 0.
-  const int32_t* segment_ends;  // [B, H / group, segments]
+  const int32_t* segment_ends;  // [B, key_heads, segments]
   float* after_piece;           // Workspace, [B, H, pieces, D, D]: the state.
   float* d_before_piece;        // Likewise: the state's gradient.
   float* piece_transitions;     // Likewise: M.
@@ -69,7 +69,6 @@ struct Params {
   float *errors, *solved_d_u;   // Workspace, [B, H, chunks, C, D]: E and Y.
   uint32_t *states, *d_states;  // Workspace, [B, H, chunks, D * D / 2]: S and dS', in pairs of bfloat16.
 
-  JFA_HOST_DEVICE int key_heads() const { return heads / group; }
   JFA_HOST_DEVICE int chunks() const { return divide_up(length, kChunk); }
 };
 

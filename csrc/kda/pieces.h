@@ -21,6 +21,14 @@ constexpr int kPieceAlignment = 64;
 
 enum class Direction { kForward, kReverse };
 
+enum class ScanKind {
+  kForward,         // Writes `out` and `final_state`.
+  kReplay,          // The same states again, for the backward pass. Writes `errors` and `states`.
+  kReverse,         // Writes `solved_d_u`, `d_states` and `d_initial_state`.
+  kSummary,         // Writes Z and M alone.
+  kReverseSummary,  // Writes dZ alone.
+};
+
 // One piece of one head. Each state is [D, D].
 struct Piece {
   int batch, head;
@@ -39,7 +47,7 @@ JFA_HOST_DEVICE int piece_start(const Params& p, int batch, int head, int n) {
   if (n == 0) return 0;
   if (n == p.pieces) return p.length;
   if (p.segments > 0) {
-    const int end = p.segment_ends[(int64_t{batch} * p.key_heads() + head / p.group) * p.segments + n - 1];
+    const int end = p.segment_ends[(int64_t{batch} * p.key_heads + head / p.group) * p.segments + n - 1];
     return clamped(end, 0, p.length) / kPieceAlignment * kPieceAlignment;
   }
   return int64_t{divide_up(p.length, kPieceAlignment)} * n / p.pieces * kPieceAlignment;
@@ -72,7 +80,7 @@ struct Borders {
     return at(p.piece_transitions, head * p.pieces + piece_at(step));
   }
 
-  // How many steps are summarised and chained. Going back, a summary of the row needs no states.
+  // How many steps are summarised and chained. A backward call that only summarises needs no states.
   JFA_HOST_DEVICE int summaries() const {
     if (!p.only_summarises) return p.pieces - 1;
     return result(head) ? p.pieces : 0;

@@ -27,7 +27,11 @@ class alignas(16) ChannelBuffer {
     const int first = channel / kWarpThreads * kWarpThreads;
     if constexpr (WithQueries) start_copy(inputs.q, chunk, p.q, first);
     start_copy(inputs.k, chunk, p.k, first);
-    start_copy(inputs.g, chunk, p.g, first);
+    if (p.one_decay) {
+      start_broadcast(inputs.g, chunk, p.g);
+    } else {
+      start_copy(inputs.g, chunk, p.g, first);
+    }
     cute::cp_async_fence();
   }
 
@@ -63,9 +67,20 @@ class alignas(16) ChannelBuffer {
 #pragma unroll
     for (int first = 0; first < kChunk; first += kWarpThreads / kLanes) {
       const int i = first + lane_index() / kLanes;
-      const T* from = chunk.template source<T>(array, i, first_channel + column);
+      const T* from = kIs16Bit<T> ? chunk.template key_source<T>(array, i, first_channel + column)
+                                  : chunk.template source<T>(array, i, first_channel + column);
       cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<Vector>::copy(
           *reinterpret_cast<const Vector*>(from), reinterpret_cast<Vector&>(to[i][column]), chunk.has(i));
+    }
+  }
+
+  // Gives every channel a token's one decay.
+  __device__ __forceinline__ static void start_broadcast(float (&to)[kChunk][kWarpThreads],
+                                                         const Chunk<Config>& chunk, const float* g) {
+#pragma unroll 4
+    for (int i = 0; i < kChunk; ++i) {
+      cute::SM80_CP_ASYNC_CACHEALWAYS_ZFILL<float>::copy(*chunk.template source<float, 1>(g, i),
+                                                         to[i][lane_index()], chunk.has(i));
     }
   }
 

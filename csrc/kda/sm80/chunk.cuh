@@ -52,6 +52,7 @@ class Chunk {
       : p_(p),
         count_(smaller(kChunk, p.length - index * kChunk)),
         first_token_((int64_t{batch} * p.length + index * kChunk) * p.heads + head),
+        first_key_((int64_t{batch} * p.length + index * kChunk) * p.key_heads + head / p.group),
         index_((int64_t{batch} * p.heads + head) * p.chunks() + index) {}
 
   // For a grid with a CTA for each chunk. Heads come first, as they do in memory.
@@ -67,6 +68,13 @@ class Chunk {
   template <class T, int Width = kDim>
   __device__ const T* source(const void* array, int token, int column = 0) const {
     return address<const T, Width>(array, smaller(token, count_ - 1), column);
+  }
+
+  // Likewise in q or k.
+  template <class T>
+  __device__ const T* key_source(const void* array, int token, int column) const {
+    return static_cast<const T*>(array) + (first_key_ * kDim + column) +
+           smaller(token, count_ - 1) * (p_.key_heads * kDim);
   }
 
   // Likewise to write. Padding writes nothing.
@@ -104,6 +112,7 @@ class Chunk {
   const Params& p_;
   int count_;
   int64_t first_token_;  // Counts [B, T, H].
+  int64_t first_key_;    // Counts [B, T, key_heads].
   int64_t index_;        // Counts [B, H, chunks].
 };
 

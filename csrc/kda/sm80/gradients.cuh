@@ -50,6 +50,7 @@ struct Gradients {
     const float d_g = walk_back(shared, x);
     __syncwarp();  // Stops the compiler from keeping all of dP and dA in registers for the second walk.
     walk_forward(p, shared, chunk, x, d_g);
+    if (p.one_decay) sum_channels(p, shared, chunk);
   }
 
  private:
@@ -245,9 +246,29 @@ struct Gradients {
       const float d_later = d_keys.at(i, channel), d_own = shared.d_scores.at(i, i);
       chunk.template store<Element>(p.d_q, i, channel, Element(p.scale * (d_q + d_own * x.k[i])));
       chunk.template store<Element>(p.d_k, i, channel, Element(d_k + d_later + d_own * x.q[i]));
-      chunk.template store<float>(p.d_g, i, channel, d_g);
+      if (p.one_decay) {
+        d_queries.at(i, channel) = d_g;
+      } else {
+        chunk.template store<float>(p.d_g, i, channel, d_g);
+      }
       d_g += x.k[i] * (d_later - d_k) - x.q[i] * d_q;
     }
+  }
+
+  // The gradient of a head's one decay, from its channels' in `d_queries`.
+  __device__ __forceinline__ static void sum_channels(const Params& p, Shared& shared, const Chunk& chunk) {
+    __syncthreads();
+    const int i = threadIdx.x / kWarps;
+    float sum = 0.f;
+#pragma unroll 8
+    for (int channel = threadIdx.x % kWarps; channel < kDim; channel += kWarps) {
+      sum += shared.by_channel.d_queries.at(i, channel);
+    }
+#pragma unroll
+    for (int distance = kWarps / 2; distance > 0; distance /= 2) {
+      sum += __shfl_xor_sync(kWholeWarp, sum, distance);
+    }
+    if (threadIdx.x % kWarps == 0) chunk.template store<float, 1>(p.d_g, i, 0, sum);
   }
 };
 

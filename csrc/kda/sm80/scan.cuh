@@ -1,4 +1,4 @@
-// The scan of the state over the chunks of a sequence, and of its gradient in reverse. params.h has the
+// The scan of the state over the chunks of a piece, and of its gradient in reverse. params.h has the
 // formulas. The kernel is warp-specialised:
 //
 //   role       who                    does                               waits for
@@ -7,30 +7,30 @@
 //              for each channel       operands, and store them           finish with the chunk before
 //
 // The state's columns are independent. Each consumer warp keeps 16 of them in registers, transposed, so every
-// product has its left operand in registers and no warp needs another's result.
+// product has its left operand in registers and no warp needs another's result. A summary has four
+// more consumer warps, which take the same columns of the transition through the same operands.
 #pragma once
 
+#include "kda/pieces.h"
 #include "kda/sm80/channels.cuh"
 #include "kda/sm80/tf32.cuh"
 
 namespace jfa::kda::sm80 {
-
-enum class ScanKind {
-  kForward,  // Writes `out` and `final_state`.
-  kReplay,   // The same states again, for the backward pass. Writes `errors` and `states`.
-  kReverse,  // Writes `solved_d_u`, `d_states` and `d_initial_state`.
-};
 
 template <class Config, ScanKind Which>
 struct Scan {
   using Element = typename Config::Element;
   using Chunk = sm80::Chunk<Config>;
   static constexpr int kDim = Config::kDim;
-  static constexpr bool kReverse = Which == ScanKind::kReverse, kHasQueries = Which != ScanKind::kReplay;
+  static constexpr bool kReverse = Which == ScanKind::kReverse || Which == ScanKind::kReverseSummary;
+  static constexpr bool kHasQueries = kReverse || Which == ScanKind::kForward;
+  static constexpr bool kSaves = Which == ScanKind::kReplay || Which == ScanKind::kReverse;
+  static constexpr bool kSummarises = !kSaves && Which != ScanKind::kForward;
   static constexpr Matrix kInverse = kReverse ? kBackwardInverse : kForwardInverse;
 
-  static constexpr int kCtaValues = 64, kCtasPerHead = kDim / kCtaValues;
-  static constexpr int kConsumerThreads = kCtaValues / kWarpRows * kWarpThreads;
+  static constexpr int kCtaValues = 64, kCtasPerPiece = kDim / kCtaValues;
+  static constexpr int kStateThreads = kCtaValues / kWarpRows * kWarpThreads;
+  static constexpr int kConsumerThreads = (Which == ScanKind::kSummary ? 2 : 1) * kStateThreads;
   static constexpr int kThreads = kConsumerThreads + kDim, kMinCtas = 1;
 
   // Going back transposes every product.
@@ -52,10 +52,15 @@ struct Scan {
   };
 
   __device__ static void run(const Params& p) {
+    constexpr Direction kDirection = kReverse ? Direction::kReverse : Direction::kForward;
+    const int index = blockIdx.x / kCtasPerPiece;
+    const Piece piece =
+        kSummarises ? summary_piece<kDim>(p, index, kDirection) : scan_piece<kDim>(p, index, kDirection);
+    if (kSummarises && !piece.last && !piece.transition) return;
     if (warp_index() < kConsumerThreads / kWarpThreads) {
-      carry_state(p, shared_memory<Shared>());
+      carry_state(p, piece, shared_memory<Shared>());
     } else {
-      make_operands(p, shared_memory<Shared>());
+      make_operands(p, piece, shared_memory<Shared>());
     }
   }
 
@@ -68,9 +73,11 @@ struct Scan {
     asm volatile("barrier.sync %0, %1;" : : "n"(int{kOperandsBarrier}), "n"(kThreads) : "memory");
   }
 
-  __device__ static Chunk chunk_at(const Params& p, int step) {
-    const int head = blockIdx.x / kCtasPerHead;
-    return {p, head / p.heads, head % p.heads, kReverse ? p.chunks() - 1 - step : step};
+  __device__ static int steps_in(const Piece& piece) { return divide_up(piece.end - piece.begin, kChunk); }
+
+  __device__ static Chunk chunk_at(const Params& p, const Piece& piece, int step) {
+    return {p, piece.batch, piece.head,
+            piece.begin / kChunk + (kReverse ? steps_in(piece) - 1 - step : step)};
   }
 
   // A thread's share of a chunk's operands.
@@ -125,23 +132,24 @@ struct Scan {
 
   // An iteration stores the operands that the one before made. If it did both for one chunk, the compiler
   // would move the arithmetic between the two barriers, where the consumers wait for it.
-  __device__ static void make_operands(const Params& p, Shared& shared) {
-    const int channel = threadIdx.x - kConsumerThreads;
+  __device__ static void make_operands(const Params& p, const Piece& piece, Shared& shared) {
+    const int channel = threadIdx.x - kConsumerThreads, steps = steps_in(piece);
+    if (steps == 0) return;
     const auto start_loading = [&](int step) {
-      shared.inputs.template start_loading<kHasQueries>(p, chunk_at(p, step), channel);
+      shared.inputs.template start_loading<kHasQueries>(p, chunk_at(p, piece, step), channel);
     };
     start_loading(0);
     Operands operands{};
-    for (int step = 0; step <= p.chunks(); ++step) {
+    for (int step = 0; step <= steps; ++step) {
       if (step > 0) {
         sync_roles();
         operands.store(shared, channel);
         sync_roles();
       }
-      if (step == p.chunks()) break;
-      operands.load_matrices(chunk_at(p, step), channel);
+      if (step == steps) break;
+      operands.load_matrices(chunk_at(p, piece, step), channel);
       const Channel x = shared.inputs.template take<kHasQueries>(p, channel);
-      if (step + 1 < p.chunks()) start_loading(step + 1);
+      if (step + 1 < steps) start_loading(step + 1);
       operands.apply_decays(x);
     }
   }
@@ -155,7 +163,7 @@ struct Scan {
   };
 
   __device__ static int first_value() {
-    return blockIdx.x % kCtasPerHead * kCtaValues + threadIdx.x / kWarpThreads * kWarpRows +
+    return blockIdx.x % kCtasPerPiece * kCtaValues + threadIdx.x % kStateThreads / kWarpThreads * kWarpRows +
            2 * fragment_row(0);
   }
 
@@ -171,25 +179,29 @@ struct Scan {
     x.for_each([&](float& value, int, int c) { value *= factors[fragment_column(c)]; });
   }
 
-  __device__ static void carry_state(const Params& p, Shared& shared) {
-    const float* first = kReverse ? p.d_final_state : p.initial_state;
-    float* last = kReverse ? p.d_initial_state : p.final_state;
-    const int64_t offset = int64_t{blockIdx.x / kCtasPerHead} * (kDim * kDim) + first_value();
+  __device__ static void carry_state(const Params& p, const Piece& piece, Shared& shared) {
+    const bool is_transition = Which == ScanKind::kSummary && threadIdx.x >= kStateThreads;
+    const float* first = piece.first;
+    float* last = is_transition ? piece.transition : piece.last;
+    const int offset = first_value(), steps = steps_in(piece);
 
     State state{};
-    if (first) {
+    if (is_transition) {
+      state.for_each([&](float& value, int r, int c) { value = fragment_column(c) == offset + r; });
+    } else if (first) {
       for_each_column(state, [&](float& low, float& high, int channel) {
         const float2 pair = reinterpret_cast<const float2&>(first[offset + channel * kDim]);
         low = pair.x, high = pair.y;
       });
     }
-    PackedTokens next = load_tokens(p, chunk_at(p, 0));
-    for (int step = 0; step < p.chunks(); ++step) {
-      const Chunk chunk = chunk_at(p, step);
+    PackedTokens next{};
+    if (steps > 0 && !is_transition) next = load_tokens(p, chunk_at(p, piece, 0));
+    for (int step = 0; step < steps; ++step) {
+      const Chunk chunk = chunk_at(p, piece, step);
       sync_roles();
       const Tokens tokens = unpack(chunk, next);
-      next = load_tokens(p, chunk_at(p, smaller(step + 1, p.chunks() - 1)));
-      if constexpr (Which != ScanKind::kForward) save_state(chunk, state, kReverse ? p.d_states : p.states);
+      if (!is_transition) next = load_tokens(p, chunk_at(p, piece, smaller(step + 1, steps - 1)));
+      if constexpr (kSaves) save_state(chunk, state, kReverse ? p.d_states : p.states);
       sync_roles();
       if constexpr (kReverse) {
         step_back(p, shared, chunk, tokens, state);
@@ -242,7 +254,7 @@ struct Scan {
     Tokens solved{};
     add_product(solved, rounded, shared.inverse_rest);
     add_product(solved, rounded, shared.inverse);
-    if constexpr (Which != ScanKind::kForward) {
+    if constexpr (kSaves) {
       for_each_column(solved, [&](float low, float high, int i) {
         store_whole(chunk.workspace_row(saved, i) + first_value(), float2{low, high});
       });
