@@ -2,6 +2,7 @@
 //
 //   target             the handler's name
 //   operands, results  the buffers' names, separated by commas; the last result is the workspace
+//   replaced           optional: for each result, the operand that it overwrites, or nothing
 //   plan               the name of the plan to run, or empty for the rule's choice
 #include "ffi/xla_entry.h"
 
@@ -53,6 +54,7 @@ void add_attributes(Call& call, const ffi::Dictionary& attributes) {
   for (auto at = attributes.begin(); at != attributes.end(); ++at) {
     const std::string_view name = *at;
     if (name == "target" || name == "operands" || name == "results" || name == "plan") continue;
+    if (name == "replaced") continue;
     if (attributes.isa<bool>(at)) {
       call.add_attribute(name, *attributes.get<bool>(name));
     } else if (attributes.isa<int32_t>(at)) {
@@ -81,8 +83,13 @@ Placement add_buffers(Call& call, ffi::RemainingArgs operands, ffi::RemainingRet
   for (size_t i = 0; i < operands.size(); ++i)
     add(pop_name(names), operands.get<ffi::AnyBuffer>(i).value(), false);
   names = read_text(attributes, "results");
-  for (size_t i = 0; i < results.size(); ++i)
+  std::string_view replaced = attributes.contains("replaced") ? read_text(attributes, "replaced") : "";
+  for (size_t i = 0; i < results.size(); ++i) {
     add(pop_name(names), *results.get<ffi::AnyBuffer>(i).value(), true);
+    const std::string_view operand = pop_name(replaced);
+    const uintptr_t address = placements.back().address;
+    std::erase_if(placements, [&](const Placement& x) { return x.name == operand && x.address == address; });
+  }
 
   if (const auto fault = find_misplacement(placements)) fail(*fault);
   if (placements.empty() || placements.back().name != "workspace")

@@ -26,6 +26,7 @@ class Buffer(NamedTuple):
     dtype: np.dtype
     shape: Shape
     layout: Layout
+    replaces: str = ""  # For a result: the operand whose memory it takes.
 
     def __str__(self) -> str:
         return f"{self.name}={self.dtype.name}[{','.join(map(str, self.shape))}]"
@@ -109,6 +110,7 @@ class Handler:
         results: Mapping[str, jax.Array | jax.ShapeDtypeStruct],
         *,
         batch_shape: Shape,
+        in_place: Mapping[str, str] | None = None,
         **attributes: bool | int | float | str,
     ) -> dict[str, jax.Array]:
         """Calls the handler.
@@ -118,12 +120,14 @@ class Handler:
             operands: Arrays by name.
             results: Anything with a shape and a dtype, by name.
             batch_shape: The leading axes of every buffer, which index independent problems.
+            in_place: For a result, the operand that it overwrites. XLA copies one that is still needed.
             **attributes: A float arrives as float32, and an int as int32.
         """
 
         def buffers(arrays: Mapping[str, Any]) -> tuple[Buffer, ...]:
             return tuple(
-                Buffer(name, x.dtype, x.shape, self._layout(name, x.ndim)) for name, x in arrays.items()
+                Buffer(name, x.dtype, x.shape, self._layout(name, x.ndim), (in_place or {}).get(name, ""))
+                for name, x in arrays.items()
             )
 
         call = Call(self.target, buffers(operands), buffers(results), tuple(attributes.items()), batch_shape)
@@ -191,18 +195,23 @@ def _lower(ctx: Any, *operands: ir.Value, call: Call, plan: str, repeats: int) -
         extra["sdy.sharding_rule"] = _sharding_rule(
             shapes[: len(operands)], shapes[len(operands) :], batch_rank
         )
+    names = [buffer.name for buffer in call.operands]
+    aliases = {names.index(x.replaces): index for index, x in enumerate(call.results) if x.replaces}
     rule = jax.ffi.ffi_lowering(
         custom_call_name(call.target),
         operand_layouts=[buffer.layout for buffer in call.operands],
         result_layouts=[buffer.layout for buffer in call.results],
+        operand_output_aliases=aliases,
         extra_attributes=extra,
         has_side_effect=repeats > 1,  # or XLA would keep only one of them
     )
     attributes = {name: _ATTRIBUTE_TYPES.get(type(x), lambda x: x)(x) for name, x in call.attributes}
     # csrc/ffi/xla_entry.cc reads these.
     attributes["target"], attributes["plan"] = call.target, plan
-    attributes["operands"] = ",".join(buffer.name for buffer in call.operands)
+    attributes["operands"] = ",".join(names)
     attributes["results"] = ",".join(buffer.name for buffer in call.results)
+    if aliases:
+        attributes["replaced"] = ",".join(x.replaces for x in call.results)
     return [rule(ctx, *operands, **attributes) for _ in range(repeats)][-1]
 
 
