@@ -1,5 +1,6 @@
-// The handlers of chunk_kda and of its gradient. Shapes here are logical, with the heads as the last batch
-// axis: the lowering asks for layouts that keep the memory order of kda/params.h.
+// The handlers of chunk_kda and of its gradient. Shapes here are logical: the key heads are the last batch
+// axis, and n counts a row's states and g a key head's value heads. The lowering asks for layouts that keep
+// the memory order of kda/params.h.
 #include <climits>
 
 #include "ffi/handler.h"
@@ -10,7 +11,7 @@ namespace {
 
 // Tokens, CTAs and offsets within a chunk take 32 bits; other offsets take 64.
 int checked_count(const std::string& what, int64_t count) {
-  constexpr int64_t kLimit = INT_MAX - kChunk;
+  constexpr int64_t kLimit = INT_MAX - kPieceAlignment;
   const std::string text = what + " is " + std::to_string(count);
   if (count < 1) fail(text);
   if (count > kLimit)
@@ -25,34 +26,50 @@ class Kda : public Handler {
   std::vector<Plan> plan(Gpu gpu) const override { return plan_pass<Which>(params_, dtype_, dim_, gpu); }
 
   void launch(const Plan& plan, void* workspace, Stream stream) const override {
-    Params params = params_;
-    lay_out<Workspace>(workspace, params_, dim_, Which).add_to(params);
-    launch_plan(params, plan, stream);
+    launch_plan(with_plan<Which>(params_, dim_, plan, workspace), plan, stream);
   }
 
  protected:
-  explicit Kda(Call& call) : dtype_(read_kernel_dtype(call, "q")) {
-    const Shape v = call.split_batch("v", 2), q = call.split_batch("q", 2);
+  Kda(Call& call, bool only_summarises) : dtype_(read_kernel_dtype(call, "q")) {
+    const Shape v = call.split_batch("v", 3), decays = call.split_batch("g", 1), q = call.split_batch("q", 2);
     if (call.batch_shape().empty()) fail("q has no axis of heads");
-    const int64_t t = q[0], d = larger(q[1], v[1]);
+    const int64_t g = v[0], t = q[0], d = larger(q[1], v[2]);
     check_head_dim<Which>(d);
     dim_ = d;
 
     Params& p = params_;
     p.length = checked_count("the sequence length", t);
-    p.heads = checked_count("the number of heads", call.batch_shape().back());
-    p.batch = checked_count("the batch size", call.batch_size() / p.heads);
-    checked_count("twice the number of chunks in all heads", 2 * call.batch_size() * p.chunks());
+    p.heads = checked_count("the number of heads", call.batch_shape().back() * g);
+    p.key_heads = p.heads / g, p.group = g;
+    p.batch = checked_count("the batch size", call.batch_size() / p.key_heads);
+    const int64_t all_heads = call.batch_size() * g;
+    checked_count("twice the number of chunks in all heads", 2 * all_heads * p.chunks());
+    checked_count("the number of channels in all heads", all_heads * d);
     checked_count("the number of elements in a chunk of all heads", d * p.heads * kChunk);
 
-    p.group = p.pieces = 1;
+    p.only_summarises = only_summarises, p.pieces = 1;
+    if (!only_summarises && call.has("segment_ends")) {
+      p.segments = checked_count("max_segments", call["segment_ends"].shape.back());
+      p.segment_ends = call.required<int32_t>("segment_ends", {p.segments});
+      p.pieces = p.segments + 1;
+      checked_count("twice the number of segments in all heads", 2 * all_heads * p.pieces);
+    }
+
     p.scale = call.attribute<float>("scale");
+    p.one_decay = decays[0] == 1;
     p.q = call.required("q", dtype_, {t, d});
     p.k = call.required("k", dtype_, {t, d});
-    p.v = call.required("v", dtype_, {t, d});
-    p.g = call.required<float>("g", {t, d});
-    p.beta = call.required<float>("beta", {t});
-    p.initial_state = call.optional<float>("initial_state", {d, d});
+    p.v = call.required("v", dtype_, {g, t, d});
+    p.g = call.required<float>("g", {g, t, p.one_decay ? 1 : d});
+    p.beta = call.required<float>("beta", {g, t});
+    p.initial_state = optional_states(call, "initial_state");
+  }
+
+  float* states(Call& call, std::string_view name) const {
+    return call.required<float>(name, {params_.group, larger(params_.segments, 1), dim_, dim_});
+  }
+  float* optional_states(Call& call, std::string_view name) const {
+    return call.has(name) ? states(call, name) : nullptr;
   }
 
   DType dtype_;
@@ -62,25 +79,31 @@ class Kda : public Handler {
 
 class Forward : public Kda<Pass::kForward> {
  public:
-  explicit Forward(Call& call) : Kda(call) {
-    params_.out = call.required("out", dtype_, {params_.length, dim_});
-    params_.final_state = call.required<float>("final_state", {dim_, dim_});
+  explicit Forward(Call& call) : Kda(call, call.has("transition")) {
+    Params& p = params_;
+    p.final_state = states(call, "final_state");
+    if (p.only_summarises) {
+      p.transition = states(call, "transition");
+    } else {
+      p.out = call.required("out", dtype_, {p.group, p.length, dim_});
+    }
   }
 };
 
 class Backward : public Kda<Pass::kBackward> {
  public:
-  explicit Backward(Call& call) : Kda(call) {
+  explicit Backward(Call& call) : Kda(call, !call.has("d_q")) {
     Params& p = params_;
-    const int64_t t = p.length, d = dim_;
-    p.d_out = call.required("d_out", dtype_, {t, d});
-    p.d_final_state = call.optional<float>("d_final_state", {d, d});
-    p.d_q = call.required("d_q", dtype_, {t, d});
-    p.d_k = call.required("d_k", dtype_, {t, d});
-    p.d_v = call.required("d_v", dtype_, {t, d});
-    p.d_g = call.required<float>("d_g", {t, d});
-    p.d_beta = call.required<float>("d_beta", {t});
-    p.d_initial_state = call.optional<float>("d_initial_state", {d, d});
+    const int64_t g = p.group, t = p.length, d = dim_;
+    p.d_out = call.required("d_out", dtype_, {g, t, d});
+    p.d_final_state = optional_states(call, "d_final_state");
+    if (p.only_summarises || call.has("d_initial_state")) p.d_initial_state = states(call, "d_initial_state");
+    if (p.only_summarises) return;
+    p.d_q = call.required("d_q", dtype_, {g, t, d});
+    p.d_k = call.required("d_k", dtype_, {g, t, d});
+    p.d_v = call.required("d_v", dtype_, {g, t, d});
+    p.d_g = call.required<float>("d_g", {g, t, p.one_decay ? 1 : d});
+    p.d_beta = call.required<float>("d_beta", {g, t});
   }
 };
 

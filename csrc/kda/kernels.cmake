@@ -15,3 +15,11 @@ kernel_table(kda_backward sm80 ALSO_FOR_HOPPER ROW kda::BackwardRow HEADER kda/s
   "dtype   key_dim"
   "16-bit   64"
   "16-bit  128")
+
+kernel_table(kda_decode sm80 ALSO_FOR_HOPPER ROW kda::DecodeRow HEADER kda/sm80/decode.cuh
+  LAUNCH kda::sm80::launch_decode OPTIONS ${options} FILE all NAME d@key_dim@/@cta_values@ ROWS
+  "dtype   key_dim  cta_values  max_tokens"
+  "16-bit   64       64         16"
+  "16-bit  128      128         16"
+  "16-bit  128       64         16"
+  "16-bit  128       32         16")

@@ -1,10 +1,12 @@
-// KDA's planner. One row of a family serves a call, and it has no settings.
+// KDA's planner. A few tokens take the decoding kernel. Otherwise one row of a family serves a call, and its
+// one setting is the number of pieces in a row.
 #pragma once
 
 #include <algorithm>
 #include <string>
 #include <vector>
 
+#include "kda/piece_counts.h"
 #include "kda/workspace.h"
 #include "runtime/registry.h"
 
@@ -21,16 +23,45 @@ void check_head_dim(int64_t dim) {
     fail(text + "; expected it padded to a row's key_dim");
 }
 
-template <Pass Which>
-std::vector<Plan> plan_pass(const Params& p, DType dtype, int dim, Gpu gpu) {
+// How many pieces the GPU scans at once. An SM holds one CTA, which takes 64 columns of a state.
+inline int scan_slots(int dim, Gpu gpu) { return larger(gpu.multiprocessors * 64 / dim, 1); }
+
+inline std::vector<Plan> plan_decode(const Params& p, DType dtype, int dim, Gpu gpu) {
   std::vector<Plan> plans;
+  if (p.segments > 0 || p.only_summarises || families(gpu.capability).empty()) return plans;
+  for (const auto& row : table<DecodeRow>()) {
+    if (row.dtype == dtype && row.key_dim == dim && p.length <= row.max_tokens)
+      plans.push_back({row.name, {}, gpu.multiprocessors, 0});
+  }
+  return plans;
+}
+
+template <Pass Which>
+std::vector<Plan> plan_pass(Params p, DType dtype, int dim, Gpu gpu) {
+  std::vector<Plan> plans = Which == Pass::kForward ? plan_decode(p, dtype, dim, gpu) : std::vector<Plan>();
+  const std::vector<int> counts = piece_counts(p, scan_slots(dim, gpu));
   for (Family family : families(gpu.capability)) {
     for (const auto& row : table<Row<Which>>()) {
       if (row.family != family || row.dtype != dtype || row.key_dim != dim) continue;
-      plans.push_back({row.name, {}, gpu.multiprocessors, count_bytes<Workspace>(p, dim, Which)});
+      for (int pieces : counts) {
+        p.pieces = pieces;
+        const int64_t bytes = count_bytes<Workspace>(p, dim, Which);
+        plans.push_back({row.name, {{"pieces", pieces}}, gpu.multiprocessors, bytes});
+      }
     }
   }
   return plans;
+}
+
+// Adds the plan's pieces and workspace.
+template <Pass Which>
+Params with_plan(Params p, int dim, const Plan& plan, void* workspace) {
+  for (const auto& row : table<Row<Which>>()) {
+    if (row.name != plan.kernel) continue;
+    p.pieces = plan.setting("pieces");
+    lay_out<Workspace>(workspace, p, dim, Which).add_to(p);
+  }
+  return p;
 }
 
 }  // namespace jfa::kda

@@ -19,4 +19,13 @@ struct Row {
 using ForwardRow = Row<Pass::kForward>;
 using BackwardRow = Row<Pass::kBackward>;
 
+// The forward pass over a few tokens, in one kernel.
+struct DecodeRow {
+  Family family;
+  DType dtype;
+  int key_dim;
+  int cta_values;  // The columns of a state that one CTA takes.
+  int max_tokens;
+};
+
 }  // namespace jfa::kda

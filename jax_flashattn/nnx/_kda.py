@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,10 @@ from flax.typing import Dtype, Initializer
 from jax.typing import ArrayLike
 
 from .._core import Implementation, check_implementation
-from .._core.arguments import check_counts
-from .._ops.kda.api import chunk_kda, segment_restarts
+from .._core.arguments import as_flag, check_counts
+from .._ops.kda import devices
+from .._ops.kda.api import chunk_kda
+from .._ops.kda.segments import segment_positions, segment_restarts
 
 _KERNEL_INIT = nnx.initializers.lecun_normal()
 
@@ -23,9 +25,11 @@ class KimiDeltaAttention(nnx.Module):
     """The causal layer of Kimi Linear: projections, a short convolution, `chunk_kda` and a gated norm.
 
     Args:
-        num_heads: H.
+        num_heads: Those of q and k.
         in_features: The width of the input and of the output.
         head_dim: D, of keys and of values; by default `in_features / num_heads`.
+        num_value_heads: Those of v and of the state: a multiple of `num_heads`, and by default equal to it.
+        decay_per_head: Whether a head has one decay, as in gated DeltaNet, and not one for each channel.
         conv_size: Tokens that the convolution of q, k and v spans; 0 for no convolution.
         allow_neg_eigval: Whether beta reaches 2 rather than 1, so that a step can reflect the state.
         norm_eps: Epsilon of the output's norm.
@@ -44,6 +48,8 @@ class KimiDeltaAttention(nnx.Module):
         in_features: int,
         *,
         head_dim: int | None = None,
+        num_value_heads: int | None = None,
+        decay_per_head: bool = False,
         conv_size: int = 4,
         allow_neg_eigval: bool = False,
         norm_eps: float = 1e-5,
@@ -62,11 +68,16 @@ class KimiDeltaAttention(nnx.Module):
                     "since head_dim is not given"
                 )
             head_dim = in_features // num_heads
-        check_counts(head_dim=head_dim)
+        heads = num_heads if num_value_heads is None else num_value_heads
+        check_counts(head_dim=head_dim, num_value_heads=heads)
+        if heads % num_heads:
+            raise ValueError(f"num_value_heads is {heads}; expected a multiple of num_heads, {num_heads}")
         if isinstance(conv_size, bool) or not hasattr(conv_size, "__index__") or conv_size < 0:
             raise ValueError(f"conv_size is {conv_size!r}; expected an integer of at least 0")
         check_implementation(implementation)
         self.num_heads = num_heads
+        self.num_value_heads = heads
+        self.decay_per_head = as_flag("decay_per_head", decay_per_head)
         self.in_features = in_features
         self.head_dim = head_dim
         self.conv_size = conv_size
@@ -81,18 +92,18 @@ class KimiDeltaAttention(nnx.Module):
             kernel_init=kernel_init,
             rngs=rngs,
         )
-        width = num_heads * head_dim
-        self.query, self.key, self.value = (linear(in_features, width) for _ in range(3))
+        width = heads * head_dim
+        self.query, self.key = (linear(in_features, num_heads * head_dim) for _ in range(2))
+        self.value = linear(in_features, width)
         if conv_size:
-            bound, shape = conv_size**-0.5, (conv_size, 3, num_heads, head_dim)
+            bound, shape = conv_size**-0.5, (conv_size, *self._conv_channels)
             self.conv_kernel = nnx.Param(jax.random.uniform(rngs.params(), shape, param_dtype, -bound, bound))
 
         self._make_gates(linear, rngs)
         # At first, a channel forgets between 0.001 and 1.6 nats a token.
-        self.a_log = nnx.Param(jnp.log(jax.random.uniform(rngs.params(), (num_heads,), jnp.float32, 1, 16)))
-        log_step = jax.random.uniform(
-            rngs.params(), (num_heads, head_dim), jnp.float32, math.log(0.001), math.log(0.1)
-        )
+        self.a_log = nnx.Param(jnp.log(jax.random.uniform(rngs.params(), (heads,), jnp.float32, 1, 16)))
+        decays = (heads,) if self.decay_per_head else (heads, head_dim)
+        log_step = jax.random.uniform(rngs.params(), decays, jnp.float32, math.log(0.001), math.log(0.1))
         self.dt_bias = nnx.Param(jnp.log(jnp.expm1(jnp.exp(log_step))))
 
         self.out_norm = nnx.RMSNorm(
@@ -107,7 +118,12 @@ class KimiDeltaAttention(nnx.Module):
         self.cache_index: nnx.Cache | None = nnx.data(None)
 
     def __call__(
-        self, x: jax.Array, *, segment_ids: ArrayLike | None = None, decode: bool = False
+        self,
+        x: jax.Array,
+        *,
+        segment_ids: ArrayLike | None = None,
+        decode: bool = False,
+        axis_name: Hashable | None = None,
     ) -> jax.Array:
         """Mixes each token with those before it. The output has the shape of `x`.
 
@@ -116,32 +132,26 @@ class KimiDeltaAttention(nnx.Module):
             segment_ids: int[B, T] or int[T]. The state and the convolution restart wherever the id changes.
             decode: Continue the tokens of the earlier calls since `init_cache`, and update the cache. With
                 T = 1 this is one step of the recurrence.
+            axis_name: Inside `jax.shard_map`, the mesh axis that splits the tokens into contiguous shards.
         """
         if x.ndim != 3 or x.shape[2] != self.in_features:
             raise ValueError(f"x has shape {x.shape}; expected [B, T, {self.in_features}]")
         batch, length, _ = x.shape
-        restarts = segment_restarts(segment_ids, batch, length)
-        index = jnp.arange(length, dtype=jnp.int32)
-        positions = index[None] - jax.lax.cummax(jnp.where(restarts, index[None], 0), axis=1)
-
+        if axis_name is not None:
+            devices.check_axis(axis_name)
+        positions = segment_positions(segment_restarts(segment_ids, batch, length, axis_name), axis_name)
         projections = [self._split_heads(layer(x)) for layer in (self.query, self.key, self.value)]
-        dtype = projections[0].dtype
-        qkv, state = jnp.stack(projections, axis=2).astype(jnp.float32), None  # [B, T, 3, H, D]
+        dtype, state, span = projections[0].dtype, None, max(self.conv_size - 1, 0)
         if decode:
-            cached_state, cached_conv_inputs, cache_index = self._cache(batch, segment_ids)
+            cached_state, cached_conv_inputs, cache_index = self._cache(batch, segment_ids, axis_name)
             state, positions = cached_state[...], positions + cache_index[...]
-            conv_inputs = jnp.concatenate([cached_conv_inputs[...], qkv], axis=1)
+            histories = self._unstack(cached_conv_inputs[...].astype(dtype))
+        elif axis_name is not None and length:
+            histories = [devices.halo(y, span, axis_name) for y in projections]
         else:
-            conv_inputs = jnp.pad(qkv, [(0, 0), (max(self.conv_size - 1, 0), 0), (0, 0), (0, 0), (0, 0)])
-        if self.conv_size:
-            qkv = self._convolve(conv_inputs, positions)
-        q, k, v = jnp.unstack(jax.nn.silu(qkv), axis=2)
+            histories = [None] * 3
 
-        decay_logits, beta_logits = self._gate_logits(x, k, v, positions)
-        rate = jnp.exp(self.a_log[...])[None, None, :, None]
-        g = -rate * jax.nn.softplus(decay_logits.astype(jnp.float32) + self.dt_bias[...][None, None])
-        beta = (2 if self.allow_neg_eigval else 1) * jax.nn.sigmoid(beta_logits.astype(jnp.float32))
-        q, k, beta = self._bound_step(q, k, beta)
+        q, k, v, g, beta = self._operands(x, projections, histories, positions)
         out, state = chunk_kda(
             q.astype(dtype),
             k.astype(dtype),
@@ -151,15 +161,19 @@ class KimiDeltaAttention(nnx.Module):
             initial_state=state,
             output_final_state=decode,
             segment_ids=segment_ids,
+            axis_name=axis_name,
             implementation=self.implementation,
         )
         if state is not None:  # Only now, so that a refused call leaves the cache as it was.
-            cached_state[...], cached_conv_inputs[...] = state.astype(jnp.float32), conv_inputs[:, length:]
+            latest = jnp.concatenate([y[:, max(length - span, 0) :] for y in projections], 2)
+            latest = latest.reshape(*latest.shape[:2], *self._conv_channels).astype(jnp.float32)
+            cached_conv_inputs[...] = jnp.concatenate([cached_conv_inputs[...][:, length:], latest], 1)
+            cached_state[...] = state.astype(jnp.float32)
             cache_index[...] += length
 
         gate = self._split_heads(self.out_gate_up(self.out_gate_down(x))).astype(jnp.float32)
         out = self.out_norm(out.astype(jnp.float32)) * jax.nn.sigmoid(gate)
-        return self.out(out.astype(dtype).reshape(batch, length, self.num_heads * self.head_dim))
+        return self.out(out.astype(dtype).reshape(batch, length, self.num_value_heads * self.head_dim))
 
     def init_cache(self, input_shape: Sequence[int]) -> None:
         """Makes an empty cache for decoding.
@@ -169,23 +183,51 @@ class KimiDeltaAttention(nnx.Module):
         """
         if len(input_shape) != 3 or input_shape[2] != self.in_features:
             raise ValueError(f"input_shape is {input_shape}; expected [B, T, {self.in_features}]")
-        batch, heads, dim = input_shape[0], self.num_heads, self.head_dim
+        batch, heads, dim = input_shape[0], self.num_value_heads, self.head_dim
         self.cached_state = nnx.Cache(jnp.zeros((batch, heads, dim, dim), jnp.float32))
         history = max(self.conv_size - 1, 0)
-        self.cached_conv_inputs = nnx.Cache(jnp.zeros((batch, history, 3, heads, dim), jnp.float32))
+        self.cached_conv_inputs = nnx.Cache(jnp.zeros((batch, history, *self._conv_channels), jnp.float32))
         self.cache_index = nnx.Cache(jnp.zeros((), jnp.int32))
+
+    def _operands(
+        self,
+        x: jax.Array,
+        projections: Sequence[jax.Array],
+        histories: Sequence[jax.Array | None],
+        positions: jax.Array,
+    ) -> tuple[jax.Array, ...]:
+        """q, k, v, g and beta. `histories` has the tokens before each projection's, if there are any."""
+        if self.conv_size:
+            kernels = self._unstack(self.conv_kernel[...].astype(jnp.float32))
+            projections = [
+                _convolve(*each, positions) for each in zip(projections, histories, kernels, strict=True)
+            ]
+        q, k, v = (jax.nn.silu(y.astype(jnp.float32)) for y in projections)
+
+        decay_logits, beta_logits = self._gate_logits(x, k, v, positions)
+        rate = jnp.exp(self.a_log[...])
+        rate = rate[None, None] if self.decay_per_head else rate[None, None, :, None]
+        g = -rate * jax.nn.softplus(decay_logits.astype(jnp.float32) + self.dt_bias[...][None, None])
+        beta = (2 if self.allow_neg_eigval else 1) * jax.nn.sigmoid(beta_logits.astype(jnp.float32))
+        q, k, beta = self._bound_step(q, k, beta)
+        return q, k, v, g, beta
 
     # The variants in `models` replace these three. None reads the state, so chunks stay parallel.
 
     def _make_gates(self, linear: MakeLinear, rngs: nnx.Rngs) -> None:
-        self.decay_down = linear(self.in_features, self.head_dim)
-        self.decay_up = linear(self.head_dim, self.num_heads * self.head_dim)
-        self.beta = linear(self.in_features, self.num_heads)
+        if self.decay_per_head:
+            self.decay = linear(self.in_features, self.num_value_heads)
+        else:
+            self.decay_down = linear(self.in_features, self.head_dim)
+            self.decay_up = linear(self.head_dim, self.num_value_heads * self.head_dim)
+        self.beta = linear(self.in_features, self.num_value_heads)
 
     def _gate_logits(
         self, x: jax.Array, k: jax.Array, v: jax.Array, positions: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        """Those of g, [B, T, H, D], and of beta, [B, T, H]. `k` is not yet normalised."""
+        """Those of g, [B, T, H, D] or [B, T, H], and of beta, [B, T, H]. `k` is not yet normalised."""
+        if self.decay_per_head:
+            return self.decay(x), self.beta(x)
         return self._split_heads(self.decay_up(self.decay_down(x))), self.beta(x)
 
     def _bound_step(
@@ -196,22 +238,45 @@ class KimiDeltaAttention(nnx.Module):
         return q, k, beta
 
     def _split_heads(self, x: jax.Array) -> jax.Array:
-        return x.reshape(*x.shape[:2], self.num_heads, self.head_dim)
+        return x.reshape(*x.shape[:2], x.shape[2] // self.head_dim, self.head_dim)
 
-    def _convolve(self, inputs: jax.Array, positions: jax.Array) -> jax.Array:
-        """`inputs` starts conv_size - 1 tokens early. No tap reaches before its segment's position 0."""
-        kernel, length = self.conv_kernel[...].astype(jnp.float32), positions.shape[1]
-        taps = []
-        for tap in range(self.conv_size):
-            inside = positions[:, :, None, None, None] >= self.conv_size - 1 - tap
-            taps.append(jnp.where(inside, inputs[:, tap : tap + length], 0) * kernel[None, None, tap])
-        return functools.reduce(jnp.add, taps)
+    @property
+    def _conv_channels(self) -> tuple[int, int, int]:
+        """The heads of q, of k and of v, in blocks of `num_heads`."""
+        return 2 + self.num_value_heads // self.num_heads, self.num_heads, self.head_dim
 
-    def _cache(self, batch: int, segment_ids: ArrayLike | None) -> tuple[nnx.Cache, nnx.Cache, nnx.Cache]:
+    def _unstack(self, x: jax.Array) -> list[jax.Array]:
+        """From [..., *_conv_channels] to [..., heads, D] for each of q, k and v."""
+        values = x[..., 2:, :, :].reshape(*x.shape[:-3], self.num_value_heads, self.head_dim)
+        return [x[..., 0, :, :], x[..., 1, :, :], values]
+
+    def _cache(
+        self, batch: int, segment_ids: ArrayLike | None, axis_name: Hashable | None
+    ) -> tuple[nnx.Cache, nnx.Cache, nnx.Cache]:
         if segment_ids is not None:
             raise ValueError("segment_ids came with decode=True; expected one text a row when decoding")
+        if axis_name is not None:
+            raise ValueError("axis_name came with decode=True; expected whole rows when decoding")
         if self.cached_state is None or self.cached_conv_inputs is None or self.cache_index is None:
             raise ValueError("decode is True, but there is no cache; expected a call to init_cache first")
         if (rows := self.cached_state.shape[0]) != batch:
             raise ValueError(f"x has {batch} rows; expected {rows}, as given to init_cache")
         return self.cached_state, self.cached_conv_inputs, self.cache_index
+
+
+def _convolve(x: jax.Array, history: jax.Array | None, kernel: jax.Array, positions: jax.Array) -> jax.Array:
+    """No tap reaches before its segment's position 0."""
+    span = len(kernel) - 1
+    inputs = (
+        jnp.pad(x, [(0, 0), (span, 0), (0, 0), (0, 0)])
+        if history is None
+        else jnp.concatenate([history, x], 1)
+    )
+    taps = []
+    for tap in range(span + 1):
+        inside = positions[:, :, None, None] >= span - tap
+        taps.append(
+            jnp.where(inside, inputs[:, tap : tap + x.shape[1]], 0).astype(jnp.float32)
+            * kernel[None, None, tap]
+        )
+    return functools.reduce(jnp.add, taps)

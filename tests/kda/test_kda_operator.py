@@ -20,7 +20,7 @@ from kda_reference import (
 )
 
 from jax_flashattn import chunk_kda
-from jax_flashattn._ops.kda.api import segment_restarts
+from jax_flashattn._ops.kda.segments import segment_restarts
 
 chunked = chunked_by(None)
 
@@ -195,7 +195,7 @@ def test_a_gpu_warns_once_unless_the_portable_path_was_chosen(lower_for_cuda):
         ({"k": np.zeros((1, 3, 1, 4))}, ValueError, "k has shape"),
         ({"v": np.zeros((1, 2, 2, 4))}, ValueError, "v has shape"),
         ({"v": np.zeros((1, 3, 2, 4), np.float16)}, TypeError, "v has dtype float16; expected float32"),
-        ({"g": np.zeros((1, 3, 2))}, ValueError, "g has shape"),
+        ({"g": np.zeros((1, 3, 2, 2))}, ValueError, "g has shape"),
         ({"beta": "one"}, TypeError, "beta is 'one'; expected an array"),
         ({"beta": 1.0}, ValueError, r"beta has shape \(\)"),
         ({"scale": np.ones(2)}, ValueError, "scale has shape"),

@@ -15,6 +15,7 @@ a steep decay costs the gentle ones after it no accuracy.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -23,7 +24,7 @@ import numpy as np
 from jax.lax import PrecisionLike
 
 from ..._core import Arrays
-from .operands import inputs_of, swap_tokens_and_heads
+from .operands import inputs_of
 
 CHUNK = 64
 
@@ -36,18 +37,54 @@ _exact_matmul = functools.partial(jnp.matmul, precision="highest")
 
 
 class _Chunks(NamedTuple):
-    """What does not depend on the state. Each starts with the axes [chunks, B, H]."""
+    """What does not depend on the state. Each starts with the axes [chunks, ..., G]."""
 
     u: jax.Array  # [C, V]
     w: jax.Array  # [C, K]
     queries: jax.Array  # [C, K], decayed from the start.
     scores: jax.Array  # [C, C]: P.
     keys: jax.Array  # [C, K], decayed to the end.
-    decay: jax.Array  # [K], over the whole chunk.
+    decay: jax.Array  # [K] or [1], over the whole chunk.
+
+
+def forward(arrays: Arrays, *, scale: float | jax.Array, precision: PrecisionLike, **_: Any) -> Arrays:
+    """`out` and `final_state`, on the arrays of operands.py."""
+    scale = scale if isinstance(scale, jax.Array) else jnp.float32(scale)
+    return _forward(**arrays, scale=scale, precision=precision)
+
+
+def backward(arrays: Arrays, **params: Any) -> Arrays:
+    constants = {name: x for name, x in arrays.items() if name == "segment_ends"}
+    results, pull_back = jax.vjp(lambda inputs: forward(inputs | constants, **params), inputs_of(arrays))
+    (gradients,) = pull_back(
+        {name: arrays.get(f"d_{name}", jnp.zeros_like(x)) for name, x in results.items()}
+    )
+    return {f"d_{name}": x for name, x in gradients.items()}
+
+
+def summary(arrays: Arrays, **params: Any) -> Arrays:
+    """`final_state`, and the `transition` from the initial state to it.
+
+    That is the final state of K more columns, which start as the identity and whose values are 0.
+    """
+    state, v = arrays["initial_state"], arrays["v"]
+    key_dim, value_dim = state.shape[-2:]
+    widths = [(0, 0)] * (state.ndim - 1) + [(0, key_dim)]
+    identity = np.eye(key_dim, value_dim + key_dim, value_dim, state.dtype)
+    wide = {
+        "v": jnp.pad(v, widths[1:]),
+        "initial_state": jnp.pad(state, widths) + jnp.expand_dims(identity, range(state.ndim - 2)),
+    }
+    state = forward({**arrays, **wide}, **params)["final_state"]
+    return {"final_state": state[..., :value_dim], "transition": state[..., value_dim:]}
+
+
+def reverse_summary(arrays: Arrays, **params: Any) -> Arrays:
+    return {"d_initial_state": backward(arrays, **params)["d_initial_state"]}
 
 
 @functools.partial(jax.jit, static_argnames="precision")
-def chunk_kda(
+def _forward(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
@@ -56,53 +93,65 @@ def chunk_kda(
     scale: jax.Array,
     precision: PrecisionLike,
     initial_state: jax.Array | None = None,
+    segment_ends: jax.Array | None = None,
 ) -> Arrays:
-    """`out` and `final_state`, with the user's axes."""
-    batch, length, heads, _ = q.shape
-    dtype = scale.dtype
+    length, dtype = q.shape[-2], scale.dtype
     # One token makes a chunk of one, for which the form is the recurrence itself.
     size = min(CHUNK, 1 << max(length - 1, 0).bit_length())
     count = max(-(-length // size), 1)
 
     def split(x: jax.Array) -> jax.Array:
-        """[B, T, H, D] -> [chunks, B, H, C, D]. Padding, with g = 0 and beta = 0, leaves the state alone."""
-        x = jnp.pad(x, ((0, 0), (0, count * size - length), (0, 0), (0, 0)))
-        return x.reshape(batch, count, size, *x.shape[2:]).transpose(1, 0, 3, 2, 4)
+        """[..., T, D] -> [chunks, ..., C, D]. Padding, with g = 0 and beta = 0, leaves the state alone."""
+        x = jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(0, count * size - length), (0, 0)])
+        return jnp.moveaxis(x.reshape(*x.shape[:-2], count, size, x.shape[-1]), -3, 0)
 
     @jax.checkpoint
     def prepare(*inputs: jax.Array) -> _Chunks:
         q, k, v, g, beta, scale = (x.astype(dtype) for x in inputs)
         g = jnp.where(g < FORGET, FORGET, g)
-        q, k, v, g, beta = map(split, (scale * q, k, v, g, beta[..., None]))
+        q, k = (x[..., None, :, :] for x in (scale * q, k))
+        q, k, v, g, beta = map(split, (q, k, v, g, beta[..., None]))
         return _prepare(q, k, v, g, beta, precision)
 
     with jax.numpy_rank_promotion("allow"):
         chunks = prepare(q, k, v, g, beta, scale)
         # Made from the inputs, so that it is sharded as they are.
-        state = jnp.zeros_like(chunks.decay[0, ..., None] * chunks.u[0, :, :, :1])
+        zeros = jnp.zeros_like(chunks.w[0, ..., 0, :, None] * chunks.u[0, ..., :1, :])
+        states = zeros[..., None, :, :]
         if initial_state is not None:
-            state += initial_state.astype(dtype)
+            states += initial_state.astype(dtype)
         advance = functools.partial(_advance, precision=precision)
-        state, out = jax.lax.scan(jax.checkpoint(advance, prevent_cse=False), state, chunks)
-    out = out.transpose(1, 0, 3, 2, 4).reshape(batch, count * size, heads, v.shape[-1])
-    return {"out": out[:, :length].astype(v.dtype), "final_state": state}
+        if segment_ends is None:
+            state, out = jax.lax.scan(jax.checkpoint(advance, prevent_cse=False), states.squeeze(-3), chunks)
+            states = state[..., None, :, :]
+        else:
+            states, out = _scan_segments(advance, states, chunks, segment_ends // size)
+    out = jnp.moveaxis(out, 0, -3).reshape(*v.shape[:-2], count * size, v.shape[-1])
+    return {"out": out[..., :length, :].astype(v.dtype), "final_state": states}
 
 
-def forward(arrays: Arrays, *, scale: float, precision: PrecisionLike, **_: Any) -> Arrays:
-    """`chunk_kda` as the primitives call it: heads come before tokens, after any number of batch axes."""
-    inputs = inputs_of(arrays)
-    if arrays["q"].ndim > 4:
-        return jax.vmap(functools.partial(forward, scale=scale, precision=precision))(inputs)
-    results = chunk_kda(**swap_tokens_and_heads(inputs), scale=jnp.float32(scale), precision=precision)
-    return swap_tokens_and_heads(results)
+def _scan_segments(
+    advance: Callable[..., tuple[jax.Array, jax.Array]], states: jax.Array, chunks: _Chunks, ends: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """A scan that takes `states[..., n, :, :]` through segment n, which ends before chunk `ends[..., n]`."""
+    index = jnp.arange(len(chunks.u), dtype=jnp.int32)
+    ends = ends[..., None, :, None]  # [..., G, N, chunks]
+    starts = jnp.pad(ends[..., :-1, :], [(0, 0)] * (ends.ndim - 2) + [(1, 0), (0, 0)])
+    is_used = starts < ends
 
+    def step(state: jax.Array, inputs: tuple[Any, ...]) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+        chunk, restarts, first = inputs
+        state, out = advance(jnp.where(restarts[..., None, None], first, state), chunk)
+        return state, (state, out)
 
-def backward(arrays: Arrays, **params: Any) -> Arrays:
-    results, pull_back = jax.vjp(functools.partial(forward, **params), inputs_of(arrays))
-    (gradients,) = pull_back(
-        {name: arrays.get(f"d_{name}", jnp.zeros_like(x)) for name, x in results.items()}
-    )
-    return {f"d_{name}": x for name, x in gradients.items()}
+    # These products only select, and unlike a gather they are sharded as their operands are.
+    select = functools.partial(jnp.einsum, precision="highest")
+    is_first, is_last = ((is_used & (index == x)).astype(states.dtype) for x in (starts, ends - 1))
+    firsts = select("...nc,...nkv->c...kv", is_first, states + jnp.zeros_like(is_first[..., :1, None]))
+    restarts = jnp.moveaxis((index == ends).any(-2) | (index == 0), -1, 0)
+    inputs = chunks, restarts, firsts
+    _, (lasts, out) = jax.lax.scan(jax.checkpoint(step, prevent_cse=False), firsts[0], inputs)
+    return jnp.where(is_used[..., None], select("...nc,c...kv->...nkv", is_last, lasts), states), out
 
 
 def _advance(state: jax.Array, chunk: _Chunks, precision: PrecisionLike) -> tuple[jax.Array, jax.Array]:

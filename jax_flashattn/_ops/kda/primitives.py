@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import jax.numpy as jnp
+from jax.core import ShapedArray
 
 from ... import _core
 from ..._core import Arrays, autodiff
@@ -12,11 +13,23 @@ from . import cuda, portable
 from .operands import OPERANDS, inputs_of
 
 
+def _states_like(v: ShapedArray, count: int, *matrix: int) -> ShapedArray:
+    return _core.result_like(v, 2, (count, *matrix), jnp.float32)
+
+
 def _forward_types(arrays: Types, **_: Any) -> Types:
-    v = arrays["v"]
+    v, count = arrays["v"], arrays["segment_ends"].shape[-1] if "segment_ends" in arrays else 1
     return {
         "out": _core.result_like(v, 0),
-        "final_state": _core.result_like(v, 2, (arrays["q"].shape[-1], v.shape[-1]), jnp.float32),
+        "final_state": _states_like(v, count, arrays["q"].shape[-1], v.shape[-1]),
+    }
+
+
+def _summary_types(arrays: Types, **_: Any) -> Types:
+    v, key_dim = arrays["v"], arrays["q"].shape[-1]
+    return {
+        "final_state": _states_like(v, 1, key_dim, v.shape[-1]),
+        "transition": _states_like(v, 1, key_dim, key_dim),
     }
 
 
@@ -36,16 +49,29 @@ forward = _operator(
     portable=portable.forward,
     kernel=cuda.forward,
 )
-_backward = _operator(
+backward = _operator(
     "jfa_kda_backward",
     result_types=_backward_types,
     portable=portable.backward,
     kernel=cuda.backward,
 )
+# What devices.py chains. Both need an `initial_state`.
+summary = _operator(
+    "jfa_kda_summary",
+    result_types=_summary_types,
+    portable=portable.summary,
+    kernel=cuda.summary,
+)
+reverse_summary = _operator(
+    "jfa_kda_reverse_summary",
+    result_types=lambda arrays, **_: {"d_initial_state": _core.result_like(arrays["initial_state"], 0)},
+    portable=portable.reverse_summary,
+    kernel=cuda.reverse_summary,
+)
 
 
 def _gradients(arrays: Arrays, _wanted: Types, **params: Any) -> Arrays:
-    return {name.removeprefix("d_"): x for name, x in _backward(arrays, **params).items()}
+    return {name.removeprefix("d_"): x for name, x in backward(arrays, **params).items()}
 
 
 autodiff.define_first_derivative(
@@ -53,6 +79,6 @@ autodiff.define_first_derivative(
     "jfa_kda_tangent",
     portable=portable.forward,
     gradients=_gradients,
-    without_derivative=(_backward,),
+    without_derivative=(backward, summary, reverse_summary),
     refusal="In bfloat16 and float16, chunk_kda has higher derivatives only with implementation='xla'.",
 )

@@ -1,0 +1,41 @@
+// Into how many pieces a row is cut. Summaries are extra work, which pays only on SMs that would be idle.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "kda/pieces.h"
+
+namespace jfa::kda {
+
+// An estimate, in units of the time in which a scan takes one chunk. The GPU holds `slots` pieces at once.
+inline double scan_time(const Params& p, int pieces, int slots) {
+  constexpr double kSummaryStep = 1.25, kChainStep = 0.6, kLaunches = 6;
+  const auto time_of = [&](int count) {
+    const int64_t waves = divide_up(int64_t{p.batch} * p.heads * count, slots);
+    const int chunks = divide_up(divide_up(p.length, kPieceAlignment), pieces) * (kPieceAlignment / kChunk);
+    return double(waves) * (chunks + 1);  // One more to fill the pipeline and move the state.
+  };
+  const double chain = kLaunches + kChainStep * pieces;
+  if (p.only_summarises) return kSummaryStep * time_of(pieces) + chain;
+  return time_of(pieces) + (pieces > 1 ? kSummaryStep * time_of(pieces - 1) + chain : 0);
+}
+
+// The best count first, then its rivals for a tuner. One piece is always among them: it needs least
+// workspace.
+inline std::vector<int> piece_counts(const Params& p, int slots) {
+  if (p.segments > 0) return {p.pieces};
+  const int64_t heads = int64_t{p.batch} * p.heads;
+  const int most = smaller<int64_t>(divide_up(p.length, kPieceAlignment), 3 * slots / heads);
+  int best = 1;
+  for (int pieces = 2; pieces <= most; ++pieces) {
+    if (scan_time(p, pieces, slots) < scan_time(p, best, slots)) best = pieces;
+  }
+  std::vector<int> counts{best};
+  for (int rival : {best / 2, smaller(2 * best + 1, most), 1}) {
+    if (rival > 0 && std::ranges::count(counts, rival) == 0) counts.push_back(rival);
+  }
+  return counts;
+}
+
+}  // namespace jfa::kda
