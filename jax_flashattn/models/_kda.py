@@ -16,6 +16,7 @@ from flax import nnx
 
 from ..nnx import KimiDeltaAttention
 from ..nnx._kda import MakeLinear
+from . import _mesh
 from ._config import ModelConfig, field
 from ._layers import Decoding, Mixer, Runtime, SelfAttention, SwiGLU, rotary_frequencies
 
@@ -201,6 +202,12 @@ class DeltaMixer(Mixer):
         self.kda = delta_attention
 
     def __call__(self, x: jax.Array, segment_ids: jax.Array | None, decode: Decoding | None) -> jax.Array:
+        if decode is None and _mesh.splits("sequence") and _mesh.divides(x):
+
+            def on_shard(kda: KimiDeltaAttention, x: jax.Array, segment_ids: jax.Array | None) -> jax.Array:
+                return kda(x, segment_ids=segment_ids, axis_name="sequence")
+
+            return _mesh.on_each_device(on_shard, self.kda, x, segment_ids)
         if decode is None or decode.lengths is None:
             return self.kda(x, segment_ids=segment_ids, decode=decode is not None)
         # The padding moves in front of each row, as zeros. Those give q = k = v = 0, which leaves the state

@@ -42,8 +42,11 @@ def has_whole_rows(x: jax.Array) -> bool:
     """Whether a kernel can take a device's share of x [B, T, F] as it lies."""
     if splits("tensor") or jax.typeof(x).sharding.mesh.explicit_axes:
         return False
-    if not is_active():
-        return True
+    return not is_active() or divides(x)
+
+
+def divides(x: jax.Array) -> bool:
+    """Whether the active mesh cuts x [B, T, ...] into equal shares."""
     sizes = jax.sharding.get_abstract_mesh().shape
     return x.shape[0] % (sizes["data"] * sizes["experts"]) == 0 and x.shape[1] % sizes["sequence"] == 0
 
