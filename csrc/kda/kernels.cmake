@@ -23,3 +23,8 @@ kernel_table(kda_decode sm80 ALSO_FOR_HOPPER ROW kda::DecodeRow HEADER kda/sm80/
   "16-bit  128      128         16"
   "16-bit  128       64         16"
   "16-bit  128       32         16")
+
+kernel_table(kda_convolution sm80 ALSO_FOR_HOPPER ROW kda::ConvolutionRow HEADER kda/layer/convolution.cuh
+  LAUNCH kda::launch_convolution OPTIONS ${options} FILE all NAME @taps@ ROWS
+  "dtype   taps"
+  "16-bit  4")

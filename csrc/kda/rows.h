@@ -28,4 +28,11 @@ struct DecodeRow {
   int max_tokens;
 };
 
+// Both passes of the layer's convolution.
+struct ConvolutionRow {
+  Family family;
+  DType dtype;
+  int taps;
+};
+
 }  // namespace jfa::kda

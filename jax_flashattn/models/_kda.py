@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from .._ops.kda.convolution import unit
 from ..nnx import KimiDeltaAttention
 from ..nnx._kda import MakeLinear
 from . import _mesh
@@ -138,6 +139,8 @@ class SNKDAConfig(SKDAConfig):
 class NormalizedAttention(KimiDeltaAttention):
     """Bounds the step by unit keys, by dividing beta (unless `beta_norm_eps` is None), or by both."""
 
+    _unit_qk = False
+
     def __init__(self, use_qk_l2norm: bool, beta_norm_eps: float | None, **options: Any) -> None:
         super().__init__(**options)
         self.use_qk_l2norm = use_qk_l2norm
@@ -147,7 +150,7 @@ class NormalizedAttention(KimiDeltaAttention):
         self, q: jax.Array, k: jax.Array, beta: jax.Array
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         if self.use_qk_l2norm:
-            q, k, beta = super()._bound_step(q, k, beta)
+            q, k = unit(q), unit(k)
         if self.beta_norm_eps is not None:  # By the key that the operator gets, or the step could pass 2.
             beta /= jnp.maximum(jnp.sum(k * k, -1), self.beta_norm_eps)
         return q, k, beta

@@ -14,6 +14,7 @@ from .._core import Implementation, check_implementation
 from .._core.arguments import as_flag, check_counts
 from .._ops.kda import devices
 from .._ops.kda.api import chunk_kda
+from .._ops.kda.convolution import convolve
 from .._ops.kda.segments import segment_positions, segment_restarts
 
 _KERNEL_INIT = nnx.initializers.lecun_normal()
@@ -151,13 +152,8 @@ class KimiDeltaAttention(nnx.Module):
         else:
             histories = [None] * 3
 
-        q, k, v, g, beta = self._operands(x, projections, histories, positions)
         out, state = chunk_kda(
-            q.astype(dtype),
-            k.astype(dtype),
-            v.astype(dtype),
-            g,
-            beta,
+            *self._operands(x, projections, histories, positions),
             initial_state=state,
             output_final_state=decode,
             segment_ids=segment_ids,
@@ -197,12 +193,18 @@ class KimiDeltaAttention(nnx.Module):
         positions: jax.Array,
     ) -> tuple[jax.Array, ...]:
         """q, k, v, g and beta. `histories` has the tokens before each projection's, if there are any."""
-        if self.conv_size:
-            kernels = self._unstack(self.conv_kernel[...].astype(jnp.float32))
-            projections = [
-                _convolve(*each, positions) for each in zip(projections, histories, kernels, strict=True)
-            ]
-        q, k, v = (jax.nn.silu(y.astype(jnp.float32)) for y in projections)
+        dtype, shape = projections[0].dtype, (1, *self._conv_channels)
+        kernels = self._unstack(
+            self.conv_kernel[...].astype(jnp.float32) if self.conv_size else jnp.ones(shape, jnp.float32)
+        )
+        q, k, v = (
+            convolve(*each, positions, normalises=normalises, implementation=self.implementation).astype(
+                jnp.float32
+            )
+            for *each, normalises in zip(
+                projections, histories, kernels, (self._unit_qk, self._unit_qk, False), strict=True
+            )
+        )
 
         decay_logits, beta_logits = self._gate_logits(x, k, v, positions)
         rate = jnp.exp(self.a_log[...])
@@ -210,9 +212,11 @@ class KimiDeltaAttention(nnx.Module):
         g = -rate * jax.nn.softplus(decay_logits.astype(jnp.float32) + self.dt_bias[...][None, None])
         beta = (2 if self.allow_neg_eigval else 1) * jax.nn.sigmoid(beta_logits.astype(jnp.float32))
         q, k, beta = self._bound_step(q, k, beta)
-        return q, k, v, g, beta
+        return q.astype(dtype), k.astype(dtype), v.astype(dtype), g, beta
 
-    # The variants in `models` replace these three. None reads the state, so chunks stay parallel.
+    # The variants in `models` replace these four. None reads the state, so chunks stay parallel.
+
+    _unit_qk = True  # Whether q and k are normalised as they are made, before the methods below see them.
 
     def _make_gates(self, linear: MakeLinear, rngs: nnx.Rngs) -> None:
         if self.decay_per_head:
@@ -225,7 +229,7 @@ class KimiDeltaAttention(nnx.Module):
     def _gate_logits(
         self, x: jax.Array, k: jax.Array, v: jax.Array, positions: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        """Those of g, [B, T, H, D] or [B, T, H], and of beta, [B, T, H]. `k` is not yet normalised."""
+        """Those of g, [B, T, H, D] or [B, T, H], and of beta, [B, T, H]."""
         if self.decay_per_head:
             return self.decay(x), self.beta(x)
         return self._split_heads(self.decay_up(self.decay_down(x))), self.beta(x)
@@ -234,7 +238,6 @@ class KimiDeltaAttention(nnx.Module):
         self, q: jax.Array, k: jax.Array, beta: jax.Array
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         """q, k and beta such that beta * |k|^2 is at most the given beta."""
-        q, k = (x * jax.lax.rsqrt(jnp.sum(x * x, -1, keepdims=True) + 1e-6) for x in (q, k))
         return q, k, beta
 
     def _split_heads(self, x: jax.Array) -> jax.Array:
@@ -262,21 +265,3 @@ class KimiDeltaAttention(nnx.Module):
         if (rows := self.cached_state.shape[0]) != batch:
             raise ValueError(f"x has {batch} rows; expected {rows}, as given to init_cache")
         return self.cached_state, self.cached_conv_inputs, self.cache_index
-
-
-def _convolve(x: jax.Array, history: jax.Array | None, kernel: jax.Array, positions: jax.Array) -> jax.Array:
-    """No tap reaches before its segment's position 0."""
-    span = len(kernel) - 1
-    inputs = (
-        jnp.pad(x, [(0, 0), (span, 0), (0, 0), (0, 0)])
-        if history is None
-        else jnp.concatenate([history, x], 1)
-    )
-    taps = []
-    for tap in range(span + 1):
-        inside = positions[:, :, None, None] >= span - tap
-        taps.append(
-            jnp.where(inside, inputs[:, tap : tap + x.shape[1]], 0).astype(jnp.float32)
-            * kernel[None, None, tap]
-        )
-    return functools.reduce(jnp.add, taps)

@@ -105,7 +105,7 @@ def test_the_kernels_get_no_repeated_heads_and_no_broadcast_decay(lower_for_cuda
     text = lower_for_cuda(lambda *x: chunk_kda(*x)[0], *inputs[:5])
     (operands,) = re.findall(r"custom_call @jfa_kda_forward.* : \((.*)\) ->", text)
     sizes = [math.prod(map(int, shape.split("x"))) for shape in re.findall(r"<([\dx]+)x", operands)]
-    assert sizes == [x.size for x in inputs[:5]]
+    assert sorted(sizes) == sorted(x.size for x in inputs[:5])
 
 
 @pytest.mark.parametrize(

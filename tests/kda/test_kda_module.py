@@ -1,5 +1,7 @@
 """`KimiDeltaAttention`. Its definition is checked in NumPy through the variant `kda`."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,9 +19,11 @@ def highest_precision():
         yield
 
 
-def layer(**options):
+def layer(heads=2, **options):
     """With weights from NumPy, since drawing them in JAX takes seconds to compile."""
-    graph, state = nnx.split(nnx.eval_shape(lambda: KimiDeltaAttention(2, 12, **options, rngs=nnx.Rngs(0))))
+    graph, state = nnx.split(
+        nnx.eval_shape(lambda: KimiDeltaAttention(heads, 12, **options, rngs=nnx.Rngs(0)))
+    )
     rng = np.random.default_rng(1)
     return nnx.merge(graph, jax.tree.map(lambda x: rng.normal(0, 0.5, x.shape).astype(x.dtype), state))
 
@@ -34,6 +38,7 @@ decode = nnx.jit(lambda module, x: module(x, decode=True))
         {},
         pytest.param({"conv_size": 0, "allow_neg_eigval": True}, marks=pytest.mark.slow),
         pytest.param({"conv_size": 1, "head_dim": 5}, marks=pytest.mark.slow),
+        pytest.param({"num_value_heads": 4, "decay_per_head": True}, marks=pytest.mark.slow),
     ],
 )
 @pytest.mark.slow
@@ -57,6 +62,49 @@ def test_16_bits_follow_float32(dtype):
     out, expected = apply(layer(dtype=dtype), X), apply(layer(), X)
     assert out.dtype == dtype
     assert np.linalg.norm(np.asarray(out, np.float32) - expected) < 5e-2 * np.linalg.norm(expected)
+
+
+@pytest.mark.slow
+def test_gated_delta_net_is_the_layer_with_repeated_weights():
+    small, grouped = layer(num_value_heads=4, decay_per_head=True, head_dim=12), layer(heads=4, head_dim=12)
+
+    def each_twice(x, axis):
+        heads = x.reshape(*x.shape[:axis], 2, -1)
+        return np.repeat(heads, 2, axis).reshape(*x.shape[:axis], -1)
+
+    for name in ("value", "beta", "a_log", "out_norm", "out_gate_down", "out_gate_up", "out"):
+        setattr(grouped, name, getattr(small, name))
+    for name in ("query", "key"):
+        getattr(grouped, name).kernel.set_value(each_twice(getattr(small, name).kernel[...], 1))
+    taps = small.conv_kernel[...]
+    keys = np.repeat(taps[:, :2], 2, 2)
+    grouped.conv_kernel.set_value(np.concatenate([keys, taps[:, 2:].reshape(4, 1, 4, 12)], 1))
+    grouped.decay_down.kernel.set_value(np.eye(12, dtype=np.float32))
+    grouped.decay_up.kernel.set_value(np.repeat(small.decay.kernel[...], 12, 1))
+    grouped.dt_bias.set_value(np.repeat(small.dt_bias[...][:, None], 12, 1))
+    np.testing.assert_allclose(apply(small, X), apply(grouped, X), atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("length", [16, 72], ids=["shards shorter than the convolution", "longer"])
+def test_a_split_sequence_equals_the_whole(length):
+    if jax.device_count() < 8:
+        pytest.skip("needs 8 devices")
+    module, x, tokens = layer(), X[:, :length], jax.P(None, "tokens")
+    ids = np.int32([[0], [1]]) * (np.arange(length) > length // 2)
+
+    def split(x):
+        call = functools.partial(module, axis_name="tokens")
+        return jax.shard_map(lambda x, ids: call(x, segment_ids=ids), in_specs=tokens, out_specs=tokens)(
+            x, ids
+        )
+
+    def both_ways(function):
+        return jax.jit(lambda x: (function(x), jax.vjp(function, x)[1](x)[0]))(x)
+
+    expected = both_ways(functools.partial(module, segment_ids=ids))
+    with jax.set_mesh(jax.make_mesh((8,), ("tokens",), (jax.sharding.AxisType.Auto,))):
+        np.testing.assert_allclose(both_ways(split), expected, atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.slow
@@ -95,6 +143,7 @@ def decode_other_rows():
     [
         (lambda: KimiDeltaAttention(5, 12, rngs=None), "in_features is 12; expected a multiple of num_heads"),
         (lambda: layer(head_dim=0), "head_dim is 0"),
+        (lambda: layer(num_value_heads=3), "num_value_heads is 3; expected a multiple of num_heads, 2"),
         (lambda: layer(conv_size=-1), "conv_size is -1"),
         (lambda: layer(implementation="fast"), "implementation is 'fast'"),
         (lambda: apply(layer(implementation="cutlass"), X), "the inputs are float32"),

@@ -17,6 +17,7 @@ struct Decode {
   // A thread has 4 values of the channels of one strip.
   static constexpr int kChannels = 16, kStrips = kDim / kChannels, kLanes = kValues / 4;
   static constexpr int kThreads = kStrips * kLanes, kCtasPerHead = kDim / kValues;
+  static constexpr int kMinCtas = 512 / kThreads;  // On an SM, which caps a thread at 128 registers.
 
   struct alignas(16) Token {
     float q[kDim], k[kDim], decay[kDim], v[kValues], beta;
@@ -47,6 +48,7 @@ struct Decode {
     load_tokens(p, tokens);
     __syncthreads();
 
+#pragma unroll 1
     for (int t = 0; t < p.length; ++t) {
       const Token& token = tokens[t];
       float4 recalled{}, out{};
@@ -87,7 +89,7 @@ struct Decode {
 
   __device__ static float4 over_strips(const float4 (&shares)[kStrips][kLanes]) {
     float4 sum{};
-#pragma unroll
+#pragma unroll 2
     for (int strip = 0; strip < kStrips; ++strip) add_times(sum, 1.f, shares[strip][threadIdx.x % kLanes]);
     return sum;
   }
@@ -101,6 +103,7 @@ struct Decode {
   }
 
   __device__ static void load_tokens(const Params& p, Token* tokens) {
+#pragma unroll 2
     for (int n = threadIdx.x; n < p.length * kDim; n += kThreads) {
       const int t = n / kDim, channel = n % kDim;
       const int64_t own = row(p, t) * p.heads + head(p);
@@ -126,7 +129,7 @@ struct Decode {
 };
 
 template <class Entry>
-__global__ void __launch_bounds__(Decode<Entry>::kThreads)
+__global__ void __launch_bounds__(Decode<Entry>::kThreads, Decode<Entry>::kMinCtas)
     kda_decode_kernel(const __grid_constant__ Params p) {
   Decode<Entry>::run(p);
 }
