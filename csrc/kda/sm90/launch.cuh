@@ -1,0 +1,72 @@
+// How the Hopper kernels are launched.
+#pragma once
+
+#include "kda/passes.cuh"
+#include "kda/sm90/gradients.cuh"
+#include "kda/sm90/matrices.cuh"
+#include "kda/sm90/scan.cuh"
+#include "runtime/launch.h"
+
+namespace jfa::kda::sm90 {
+
+template <class Body, class Arguments>
+__global__ void __launch_bounds__(Body::kThreads, Body::kMinCtas) kda_kernel(const __grid_constant__ Arguments p) {
+  Body::run(p);
+}
+
+template <class Body, class Arguments>
+cudaError_t launch_body(const Arguments& p, int ctas_per_head, cudaStream_t stream) {
+  constexpr size_t kBytes = sizeof(typename Body::Shared), kReservedBytes = 1024;
+  static_assert(Body::kMinCtas * (kBytes + kReservedBytes) <= kMaxSharedBytes + kReservedBytes);
+  const LaunchShape shape{p.batch * p.heads * ctas_per_head, Body::kThreads, kBytes};
+  return launch(kda_kernel<Body, Arguments>, shape, stream, p);
+}
+
+// For an array [B, T, heads, width], with the width counted in 16 bits.
+inline cudaError_t make_chunk_map(CUtensorMap& map, const void* array, const Params& p, int heads, int width) {
+  const int64_t token = int64_t{heads} * width;
+  return make_tensor_map(map, array,
+                         {{kBoxWidth, 1, kBoxWidth},
+                          {p.length, token, kChunk},
+                          {token / kBoxWidth, kBoxWidth, width / kBoxWidth},
+                          {p.batch, token * p.length, 1}});
+}
+
+// As passes.cuh wants them.
+template <class Entry>
+struct Kernels {
+  using C = Config<Entry>;
+  static constexpr int kDim = C::kDim;
+
+  static cudaError_t matrices(const Params& p, cudaStream_t stream) {
+    return p.one_decay ? launch_body<Matrices<C, true>>(p, pairs(p), stream)
+                       : launch_body<Matrices<C, false>>(p, pairs(p), stream);
+  }
+
+  template <ScanKind Which>
+  static cudaError_t scan(const Params& p, cudaStream_t stream) {
+    constexpr bool kSaves = Which != ScanKind::kReverseSummary;
+    using Body = Scan<C, kSaves ? Which : ScanKind::kReverse>;
+    ScanParams arguments{p, {}, {}, {}, kSaves};
+    JFA_RETURN_IF_ERROR(make_chunk_map(arguments.q_map, p.q, p, p.key_heads, kDim));
+    JFA_RETURN_IF_ERROR(make_chunk_map(arguments.k_map, p.k, p, p.key_heads, kDim));
+    if (!p.one_decay) JFA_RETURN_IF_ERROR(make_chunk_map(arguments.g_map, p.g, p, p.heads, 2 * kDim));
+    return launch_body<Body>(arguments, p.pieces * Body::kCtasPerPiece, stream);
+  }
+
+  static cudaError_t gradients(const Params& p, cudaStream_t stream) {
+    return launch_body<Gradients<C>>(p, pairs(p) * Gradients<C>::kCtasPerPair, stream);
+  }
+};
+
+template <class Entry>
+cudaError_t launch_forward(const Params& p, const Plan&, cudaStream_t stream) {
+  return run_forward<Kernels<Entry>>(p, stream);
+}
+
+template <class Entry>
+cudaError_t launch_backward(const Params& p, const Plan&, cudaStream_t stream) {
+  return run_backward<Kernels<Entry>>(p, stream);
+}
+
+}  // namespace jfa::kda::sm90

@@ -1,0 +1,185 @@
+// A scan's producers: they fetch a chunk's inputs, and make its right operands. A thread has one channel.
+#pragma once
+
+#include <cute/arch/copy_sm90_tma.hpp>
+
+#include "arch/sm90/pipeline.cuh"
+#include "kda/sm90/tf32.cuh"
+
+namespace jfa::kda::sm90 {
+
+// Each map's box is one chunk of one head. With one decay a head, `g` has none.
+struct ScanParams : Params {
+  CUtensorMap q_map, k_map, g_map;
+  bool saves;  // False for a reverse summary, which is otherwise the reverse scan.
+};
+
+// The chunks of a piece, in the order of a scan.
+template <bool Reverse>
+struct Steps {
+  int batch, head, first, count;
+
+  __device__ Steps(const Piece& piece, bool whole_pairs)
+      : batch(piece.batch), head(piece.head), first(piece.begin / kChunk) {
+    count = divide_up(piece.end - piece.begin, kChunk);
+    if (whole_pairs) count = round_up(count, 2);
+  }
+
+  __device__ int index(int step) const { return first + (Reverse ? count - 1 - step : step); }
+};
+
+// A scan reads the state through one kind of keys, and updates it with the other. Going forward, it reads
+// through -K from the start and updates with K to the end. Going back swaps them, and transposes all else.
+template <int Dim, ScanKind Which>
+struct Operands {
+  static constexpr bool kReverse = Which == ScanKind::kReverse, kHasOutput = Which == ScanKind::kForward;
+  static constexpr bool kHasQueries = kReverse || kHasOutput;
+  static constexpr int kReadRows = kHasOutput ? 2 * kChunk : kChunk;
+
+  Tile<kReadRows> read[Dim / kWarpThreads];  // [token, channel]. For an output, Q follows the keys.
+  Tile<Dim> update[kReverse ? 2 : 1];        // [channel, token]. Going back, Q follows the keys.
+  // As a sum of two TF32 parts. When keys repeat, so do its entries, and rounding errors would add up.
+  Tile<2 * kChunk> inverse;
+  Tile<kChunk> scores;
+  float decay[Dim];  // Over the chunk.
+  float beta[kChunk];
+};
+
+template <class Config, ScanKind Which>
+class Producer {
+  using Element = typename Config::Element;
+  static constexpr int kDim = Config::kDim;
+  using Operands = sm90::Operands<kDim, Which>;
+  static constexpr bool kReverse = Operands::kReverse, kHasQueries = Operands::kHasQueries;
+
+ public:
+  static constexpr int kWarps = kDim / kWarpThreads, kStages = 2;
+
+  struct Inputs {
+    SharedMatrix<Element, kChunk, kDim> q, k;
+    Tile<kChunk> g[kWarps];
+    ChunkMatrices matrices;
+  };
+
+  struct Shared {
+    Inputs inputs[kStages];
+    Operands operands[kStages];
+    Pipeline<kStages> inputs_pipeline, operands_pipeline;
+  };
+
+  __device__ static void run(const ScanParams& p, Shared& shared, const Steps<kReverse>& steps, int warp) {
+    const auto fetch = [&](int step) {
+      if (warp == 0 && step < steps.count && cute::elect_one_sync()) start_copies(p, shared, steps, step);
+      __syncwarp();
+    };
+    for (int step = 0; step < kStages; ++step) fetch(step);
+    for (int step = 0; step < steps.count; ++step) {
+      shared.inputs_pipeline.wait(step);
+      Producer producer(p, shared.inputs[step % kStages], warp);
+      shared.inputs_pipeline.release(step);
+      fetch(step + kStages);
+
+      shared.operands_pipeline.acquire(step);
+      producer.store_decayed(shared.operands[step % kStages], p.scale);
+      producer.store_matrices(shared.operands[step % kStages]);
+      cutlass::arch::fence_view_async_shared();
+      shared.operands_pipeline.commit_by_warp(step);
+    }
+  }
+
+ private:
+  __device__ __forceinline__ static void start_copies(const ScanParams& p, Shared& shared,
+                                                      const Steps<kReverse>& steps, int step) {
+    Inputs& to = shared.inputs[step % kStages];
+    const int bytes = (1 + kHasQueries) * sizeof(to.k) + (p.one_decay ? 0 : sizeof(to.g)) + sizeof(to.matrices);
+    uint64_t* barrier = shared.inputs_pipeline.acquire_for_copy(step, bytes);
+    const auto copy = [&](const CUtensorMap& map, void* tile, int first_box) {
+      cute::SM90_TMA_LOAD_4D::copy(&map, barrier, uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL), tile, 0,
+                                   steps.index(step) * kChunk, first_box, steps.batch);
+    };
+    const int key_box = steps.head / p.group * (kDim / kBoxWidth);
+    if constexpr (kHasQueries) copy(p.q_map, &to.q, key_box);
+    copy(p.k_map, &to.k, key_box);
+    if (!p.one_decay) copy(p.g_map, &to.g, steps.head * kWarps);
+    const Chunk<Config> chunk(p, steps.batch, steps.head, steps.index(step));
+    cute::SM90_BULK_COPY_G2S::copy(chunk.matrices(), barrier, &to.matrices, sizeof(to.matrices));
+  }
+
+  __device__ __forceinline__ Producer(const Params& p, Inputs& inputs, int warp) : warp_(warp) {
+    const unsigned lane = lane_index(), channel = warp * kWarpThreads + lane;
+    const ChunkMatrices& matrices = inputs.matrices;
+    if (p.one_decay) {
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i) decay_[i] = matrices.decay[i];
+    } else {
+#pragma unroll
+      for (int i = 0; i < kChunk; ++i) decay_[i] = __expf(inputs.g[warp].at(i, lane));
+    }
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) {
+      if constexpr (kHasQueries) q_[i] = float(inputs.q.vector(i, channel / 8 * 8)[channel % 8]);
+      k_[i] = float(inputs.k.vector(i, channel / 8 * 8)[channel % 8]);
+    }
+#pragma unroll
+    for (int n = 0; n < kDepths; ++n) {
+      const int depth = warp * kDepths + n, i = kReverse ? depth : lane, j = kReverse ? lane : depth;
+      const float score = matrices.entries[i][j], inverse = -matrices.entries[j][i] * matrices.beta[depth];
+      scores_[n] = j <= i ? score : 0.f;
+      inverse_[n] = j < i ? inverse : j == i ? 1.f : 0.f;
+    }
+    beta_ = matrices.beta[lane];
+  }
+
+  // Decays are running products, so nothing overflows, a steep one costs the gentle ones after it no accuracy,
+  // and no token's rounding depends on a later one.
+  __device__ __forceinline__ void store_decayed(Operands& to, float scale) const {
+    const unsigned lane = lane_index(), channel = warp_ * kWarpThreads + lane;
+    const auto store = [&](bool is_read, int part, int first, const float(&x)[8]) {
+      if (is_read) {
+#pragma unroll
+        for (int n = 0; n < 8; ++n) to.read[warp_].at_depth(part * kChunk + first + n, lane) = for_tf32(x[n]);
+      } else {
+        to.update[part].fill_depths(channel, first, [&](int n) { return for_tf32(x[n]); });
+      }
+    };
+    float from_start = 1.f, to_end = 1.f;
+#pragma unroll
+    for (int first = 0; first < kChunk; first += 8) {
+      float queries[8], early_keys[8], late_keys[8];
+#pragma unroll
+      for (int n = 0; n < 8; ++n) {
+        const int i = first + n, j = kChunk - 1 - i;
+        from_start *= decay_[i];
+        if constexpr (kHasQueries) queries[n] = scale * q_[i] * from_start;
+        early_keys[n] = -k_[i] * from_start, late_keys[7 - n] = k_[j] * to_end;
+        to_end *= decay_[j];
+      }
+      if constexpr (kHasQueries) store(!kReverse, 1, first, queries);
+      store(!kReverse, 0, first, early_keys);
+      store(kReverse, 0, kChunk - 8 - first, late_keys);
+    }
+    to.decay[channel] = from_start;
+  }
+
+  __device__ __forceinline__ void store_matrices(Operands& to) const {
+    const int row = lane_index();
+#pragma unroll
+    for (int first = 0; first < kDepths; first += 8) {
+      const int depth = warp_ * kDepths + first;
+      const float *scores = scores_ + first, *inverse = inverse_ + first;
+      if constexpr (kHasQueries) to.scores.fill_depths(row, depth, [&](int n) { return for_tf32(scores[n]); });
+      to.inverse.fill_depths(row, depth, [&](int n) { return tf32_part(inverse[n]); });
+      to.inverse.fill_depths(kChunk + row, depth, [&](int n) { return inverse[n] - tf32_part(inverse[n]); });
+    }
+    if (warp_ == 0) to.beta[row] = beta_;
+  }
+
+  // Of the two matrices, a lane has one row and a warp these many depths.
+  static constexpr int kDepths = kChunk / kWarps;
+
+  int warp_;
+  float q_[kChunk], k_[kChunk], decay_[kChunk];
+  float scores_[kDepths], inverse_[kDepths], beta_;
+};
+
+}  // namespace jfa::kda::sm90

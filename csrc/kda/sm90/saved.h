@@ -1,0 +1,22 @@
+// What the Hopper kernels keep in the workspace. They take chunks in pairs, and save one state for each pair.
+#pragma once
+
+#include "kda/pieces.h"
+
+namespace jfa::kda::sm90 {
+
+constexpr int kPair = 2 * kChunk;  // In tokens.
+static_assert(kPieceAlignment % kPair == 0);
+
+JFA_HOST_DEVICE int pairs(const Params& p) { return divide_up(p.chunks(), 2); }
+
+// What a scan needs of a chunk, beside its inputs. With N = (I + A beta)^-1 A, the inverse of the forward
+// scan is I - N beta, and that of the reverse scan I - beta N.
+struct alignas(16) ChunkMatrices {
+  // P on and below the diagonal, and N transposed above it. The padding serves reads along either axis.
+  float entries[kChunk][kChunk + 1];
+  float beta[kChunk];
+  float decay[kChunk];  // exp(g), with one decay a head.
+};
+
+}  // namespace jfa::kda::sm90

@@ -1,0 +1,249 @@
+// The scan of the state over the chunks of a piece, and of its gradient in reverse. params.h has the formulas.
+// The kernel is warp-specialised:
+//
+//   role       who                     does                                 waits for
+//   consumers  one warpgroup, or two   carry 64 columns of the state each   the producers to store a chunk's
+//              for a summary           through a chunk, with WGMMA          operands
+//   producers  the rest: a thread for  start TMA two chunks ahead, and      TMA; the consumers to free one of
+//              each channel            make the operands (operands.cuh)     the operands' two stages
+//
+// The state's columns are independent. A consumer keeps its own in registers, transposed, so every product has
+// its left operand in registers and no warp needs another's result.
+#pragma once
+
+#include <cutlass/arch/reg_reconfig.h>
+
+#include "kda/sm90/operands.cuh"
+
+namespace jfa::kda::sm90 {
+
+template <class Config, ScanKind Which>
+struct Scan {
+  using Element = typename Config::Element;
+  using Chunk = sm90::Chunk<Config>;
+  using Producer = sm90::Producer<Config, Which>;
+  using Shared = typename Producer::Shared;
+  static constexpr int kDim = Config::kDim;
+  static constexpr bool kReverse = Which == ScanKind::kReverse, kSummary = Which == ScanKind::kSummary;
+  static_assert(Which != ScanKind::kReverseSummary, "That is the reverse scan, without `saves`.");
+
+  // A summary has the columns of Z, and then those of M.
+  static constexpr int kConsumers = kSummary ? 2 : 1, kCtasPerPiece = kDim / kWgmmaRows;
+  static constexpr int kConsumerWarps = kConsumers * kWarpgroupWarps;
+  static constexpr int kThreads = (kConsumerWarps + Producer::kWarps) * kWarpThreads, kMinCtas = 1;
+
+  __device__ static void run(const ScanParams& p) {
+    Shared& shared = shared_memory<Shared>();
+    const int index = blockIdx.x / kCtasPerPiece, part = blockIdx.x % kCtasPerPiece, warp = warp_index();
+    const Direction direction = kReverse ? Direction::kReverse : Direction::kForward;
+    const bool summarises = kSummary || (kReverse && !p.saves);
+    const Piece piece =
+        summarises ? summary_piece<kDim>(p, index, direction) : scan_piece<kDim>(p, index, direction);
+    const bool has_z = !kSummary || part == 0, has_m = kSummary && part == kCtasPerPiece - 1;
+    if (summarises && !(has_z && piece.last) && !(has_m && piece.transition)) return;
+    const Steps<kReverse> steps(piece, kReverse || Which == ScanKind::kReplay);
+
+    if (threadIdx.x == 0) {
+      shared.inputs_pipeline.init(Producer::kWarps);
+      shared.operands_pipeline.init(kConsumerWarps, Producer::kWarps);
+      cutlass::arch::fence_view_async_shared();
+    }
+    __syncthreads();
+    constexpr bool kTradesRegisters = kThreads == 3 * kWarpgroupThreads;
+    if (warp < kConsumerWarps) {
+      if constexpr (kTradesRegisters) cutlass::arch::warpgroup_reg_alloc<192>();
+      // A thread's two rows stand for adjacent columns of the state, which it moves as one.
+      const int column = (part * kConsumerWarps + warp) * kWarpRows + 2 * fragment_row(0);
+      const bool is_transition = kSummary && part * kConsumerWarps + warp >= kDim / kWarpRows;
+      Consumer{p, steps, column % kDim, is_transition}.run(shared, piece);
+    } else {
+      if constexpr (kTradesRegisters) cutlass::arch::warpgroup_reg_dealloc<120>();
+      Producer::run(p, shared, steps, warp - kConsumerWarps);
+    }
+  }
+
+ private:
+  using Operands = sm90::Operands<kDim, Which>;
+
+  // In these fragments, a row is a value and a column is a channel or a token.
+  using State = Fragment<kDim>;
+  using Tokens = Fragment<kChunk>;
+
+  // Calls f(first row's value, second row's value, column).
+  template <int Columns, class F>
+  __device__ __forceinline__ static void for_each_column(Fragment<Columns>& x, F f) {
+#pragma unroll
+    for (int c = 0; c < Columns / 4; ++c) f(x(0, c), x(1, c), fragment_column(c));
+  }
+
+  template <int Columns>
+  __device__ __forceinline__ static Fragment<Columns> scaled(Fragment<Columns> x, const float* factors) {
+    x.for_each([&](float& value, int, int c) { value *= factors[fragment_column(c)]; });
+    return x;
+  }
+
+  template <int Columns>
+  __device__ __forceinline__ static Tokens part_of(const Fragment<Columns>& x, int part) {
+    Tokens tokens;
+    tokens.for_each([&](float& value, int r, int c) { value = x(r, part * Tokens::kColumns + c); });
+    return tokens;
+  }
+
+  struct Consumer {
+    const ScanParams& p;
+    const Steps<kReverse>& steps;
+    int value;  // This thread's first.
+    bool is_transition;
+    State state{};
+    uint32_t next[Tokens::kColumns]{};  // The next chunk's v, or d_out going back.
+
+    __device__ __forceinline__ void run(Shared& shared, const Piece& piece) {
+      for_each_column(state, [&](float& low, float& high, int channel) {
+        if (is_transition) {
+          low = channel == value, high = channel == value + 1;
+        } else if (piece.first) {
+          const float2 pair = reinterpret_cast<const float2&>(piece.first[channel * kDim + value]);
+          low = pair.x, high = pair.y;
+        }
+      });
+      load_tokens(0);
+      for (int step = 0; step < steps.count; ++step) {
+        shared.operands_pipeline.wait(step);
+        if constexpr (kReverse) {
+          step_back(shared.operands[step % Producer::kStages], step);
+        } else {
+          step_forward(shared.operands[step % Producer::kStages], step);
+        }
+        shared.operands_pipeline.release(step);
+      }
+      if (float* last = is_transition ? piece.transition : piece.last) {
+        for_each_column(state, [&](float low, float high, int channel) {
+          store_whole(last + channel * kDim + value, float2{low, high});
+        });
+      }
+    }
+
+    __device__ Chunk chunk_at(int step) const { return {p, steps.batch, steps.head, steps.index(step)}; }
+
+    // Loads, stores and the state's decay stand between a product's issue and its wait, where they are free.
+    __device__ __forceinline__ void step_forward(const Operands& operands, int step) {
+      const Chunk chunk = chunk_at(step);
+      Fragment<Operands::kReadRows> read;
+      issue_read(read, operands);
+      Tokens residual = take_tokens(step);
+      if (Which == ScanKind::kReplay && chunk.is_first_of_pair()) save_state(chunk, p.states);
+      state = scaled(state, operands.decay);
+      wait_wgmma<0>(read);
+      residual.for_each([&](float& x, int r, int c) { x += read(r, c); });
+
+      Tokens errors = solve(operands, residual, [] {});
+      LeftOperand u(scaled(errors, operands.beta));
+      if constexpr (Which == ScanKind::kForward) {
+        Tokens out = part_of(read, 1);
+        fence_operand(state);
+        issue_tf32(out, u, operands.scores, true);
+        issue_tf32(state, u, operands.update[0], true);
+        wait_wgmma<1>(out);
+        store_tokens(chunk, p.out, out);
+      } else {
+        issue_tf32(state, u, operands.update[0], true);
+        if constexpr (Which == ScanKind::kReplay) save_tokens(chunk, p.errors, errors);
+      }
+      wait_wgmma<0>(state);
+    }
+
+    __device__ __forceinline__ void step_back(const Operands& operands, int step) {
+      const Chunk chunk = chunk_at(step);
+      Tokens d_u;
+      issue_read(d_u, operands);
+      LeftOperand d_out(take_tokens(step));
+      issue_tf32(d_u, d_out, operands.scores, true);
+      if (p.saves && !chunk.is_first_of_pair()) save_state(chunk, p.d_states);
+      state = scaled(state, operands.decay);
+      wait_wgmma<0>(d_u);
+
+      Tokens solved = solve(operands, d_u, [&] { issue_tf32(state, d_out, operands.update[1], true); });
+      Tokens d_v = scaled(solved, operands.beta);
+      LeftOperand left(d_v);
+      issue_tf32(state, left, operands.update[0], true);
+      if (p.saves) save_tokens(chunk, p.solved_d_u, solved), store_tokens(chunk, p.d_v, d_v);
+      wait_wgmma<0>(state);
+    }
+
+    __device__ __forceinline__ void issue_read(Fragment<Operands::kReadRows>& read, const Operands& operands) {
+#pragma unroll
+      for (int tile = 0; tile < Producer::kWarps; ++tile) {
+        LeftOperand left(state, tile * kWarpThreads);
+        issue_tf32(read, left, operands.read[tile], tile > 0);
+      }
+    }
+
+    // Applies the inverse, which gives E or Y. Going back, one more product is issued meanwhile.
+    template <class Issue>
+    __device__ __forceinline__ Tokens solve(const Operands& operands, const Tokens& x, Issue issue) {
+      LeftOperand left(x);
+      Fragment<2 * kChunk> parts;
+      if constexpr (kReverse) fence_operand(state);
+      issue_tf32(parts, left, operands.inverse, false);
+      issue();
+      wait_wgmma<kReverse ? 1 : 0>(parts);
+      Tokens solved = part_of(parts, 0);
+      solved.for_each([&](float& sum, int r, int c) { sum += parts(r, Tokens::kColumns + c); });
+      return solved;
+    }
+
+    // Also brings the tokens of two steps later into L2.
+    __device__ __forceinline__ void load_tokens(int step) {
+      if (is_transition || step >= steps.count) return;
+      const void* array = kReverse ? p.d_out : p.v;
+      const Chunk chunk = chunk_at(step), later = chunk_at(smaller(step + 2, steps.count - 1));
+#pragma unroll
+      for (int c = 0; c < Tokens::kColumns; ++c) {
+        const int token = fragment_column(c);
+        next[c] = chunk.template load<uint32_t>(chunk.template at<Element>(array, token, value), token);
+      }
+      if (later.has(lane_index())) cute::prefetch(later.template at<Element>(array, lane_index(), value));
+    }
+
+    __device__ __forceinline__ Tokens take_tokens(int step) {
+      Tokens tokens;
+#pragma unroll
+      for (int c = 0; c < Tokens::kColumns; ++c) {
+        const float2 pair = unpack_pair<Element>(next[c]);
+        tokens(0, c) = pair.x, tokens(1, c) = pair.y;
+      }
+      load_tokens(step + 1);
+      return tokens;
+    }
+
+    __device__ __forceinline__ void store_tokens(const Chunk& chunk, void* array, Tokens& tokens) const {
+      for_each_column(tokens, [&](float low, float high, int token) {
+        chunk.template store<Element>(array, token, value, pack_pair<Element>(low, high));
+      });
+    }
+
+    __device__ __forceinline__ void save_tokens(const Chunk& chunk, float* array, const Tokens& tokens) const {
+      constexpr int kRowWords = kBoxWidth / 2;
+      const int first_row = (chunk.is_first_of_pair() ? 0 : kChunk) + column_of(fragment_column(0));
+      uint32_t* rows = chunk.saved_tokens(array) + (value / kBoxWidth * kPair + first_row) * kRowWords;
+#pragma unroll
+      for (int c = 0; c < Tokens::kColumns; ++c) {
+        const uint32_t word = pack_pair<bfloat16_t>(tokens(0, c), tokens(1, c));
+        const float2 rounded = unpack_pair<bfloat16_t>(word);
+        uint32_t* to = rows + c * kRowWords + (value / 2 % kRowWords ^ 4 * c);
+        to[0] = word;
+        to[kPair * kDim / 2] = pack_pair<bfloat16_t>(tokens(0, c) - rounded.x, tokens(1, c) - rounded.y);
+      }
+    }
+
+    // In bfloat16 whatever the inputs are, for its range. These enter no sum that cancels.
+    __device__ __forceinline__ void save_state(const Chunk& chunk, uint32_t* array) const {
+      const auto word = [&](int c) { return pack_pair<bfloat16_t>(state(0, c), state(1, c)); };
+      uint2* first = chunk.state_words(array, fragment_column(0), value);
+#pragma unroll
+      for (int c = 0; c < State::kColumns; c += 2) store_whole(first + c * kDim, uint2{word(c), word(c + 1)});
+    }
+  };
+};
+
+}  // namespace jfa::kda::sm90
