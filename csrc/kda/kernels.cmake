@@ -4,6 +4,18 @@
 # Neither has room for a dimension above 128.
 set(options --ftz=true)
 
+kernel_table(kda_forward sm90 ROW kda::ForwardRow HEADER kda/sm90/launch.cuh
+  LAUNCH kda::sm90::launch_forward OPTIONS ${options} FILE all NAME d@key_dim@ ROWS
+  "dtype   key_dim"
+  "16-bit   64"
+  "16-bit  128")
+
+kernel_table(kda_backward sm90 ROW kda::BackwardRow HEADER kda/sm90/launch.cuh
+  LAUNCH kda::sm90::launch_backward OPTIONS ${options} FILE all NAME d@key_dim@ ROWS
+  "dtype   key_dim"
+  "16-bit   64"
+  "16-bit  128")
+
 kernel_table(kda_forward sm80 ALSO_FOR_HOPPER ROW kda::ForwardRow HEADER kda/sm80/launch.cuh
   LAUNCH kda::sm80::launch_forward OPTIONS ${options} FILE d@key_dim@ NAME d@key_dim@ ROWS
   "dtype   key_dim"

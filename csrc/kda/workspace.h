@@ -3,6 +3,7 @@
 
 #include "kda/pieces.h"
 #include "kda/rows.h"
+#include "kda/sm90/saved.h"
 #include "runtime/workspace.h"
 
 namespace jfa::kda {
@@ -23,20 +24,25 @@ struct PieceWorkspace {
   }
 };
 
-// params.h gives the shapes. Those after `matrices` are for the backward pass alone.
+// params.h gives the shapes, and sm90/saved.h those of its family. The arrays after `matrices` are for the
+// backward pass alone.
 struct Workspace {
   PieceWorkspace pieces;
   float *matrices, *errors, *solved_d_u;
   uint32_t *states, *d_states;
 
-  Workspace(WorkspaceCursor& cursor, const Params& p, int dim, Pass pass) : pieces(cursor, p, dim, pass) {
-    const int64_t chunks = int64_t{p.batch} * p.heads * p.chunks();
+  Workspace(WorkspaceCursor& cursor, const Params& p, int dim, Pass pass, Family family)
+      : pieces(cursor, p, dim, pass) {
+    const bool in_pairs = family == Family::kSm90;
+    const int64_t chunks = int64_t{p.batch} * p.heads * (in_pairs ? 2 * sm90::pairs(p) : p.chunks());
     const int64_t backward_chunks = pass == Pass::kBackward && !p.only_summarises ? chunks : 0;
-    matrices = cursor.take<float>(chunks * kMatrices * kChunk * kChunk);
+    const int64_t saved_states = in_pairs ? backward_chunks / 2 : backward_chunks;
+    const int entries = in_pairs ? sizeof(sm90::ChunkMatrices) / sizeof(float) : kMatrices * kChunk * kChunk;
+    matrices = cursor.take<float>(chunks * entries);
     errors = cursor.take<float>(backward_chunks * kChunk * dim);
     solved_d_u = cursor.take<float>(backward_chunks * kChunk * dim);
-    states = cursor.take<uint32_t>(backward_chunks * dim * dim / 2);
-    d_states = cursor.take<uint32_t>(backward_chunks * dim * dim / 2);
+    states = cursor.take<uint32_t>(saved_states * dim * dim / 2);
+    d_states = cursor.take<uint32_t>(saved_states * dim * dim / 2);
   }
 
   void add_to(Params& p) const {

@@ -10,7 +10,7 @@ namespace jfa::kda::sm90 {
 
 using namespace jfa::sm90;
 using cutlass::bfloat16_t;
-using sm80::for_tf32, sm80::store_whole, sm80::tf32_part, sm80::unpack_pair;
+using sm80::store_whole, sm80::tf32_part, sm80::unpack_pair;
 
 // `Entry::kRow` is the row of kernels.cmake.
 template <class Entry>
@@ -30,6 +30,7 @@ __device__ Shared& shared_memory() {
 // The tensor cores drop the low 13 bits of a TF32 operand. A factor of this adds 0.36 to 0.72 units in the
 // last place, which makes that nearly a rounding, and leaves alone what is exact.
 constexpr float kRoundsToTf32 = 1.f + 0.72f / 2048;
+__device__ inline float for_tf32(float x) { return x * kRoundsToTf32; }
 
 // In a fragment of a pair's tokens, each thread has a run of 8 adjacent tokens of either chunk. This gives the
 // column of a token, and equally the token of a column.
@@ -101,7 +102,8 @@ class Chunk {
   template <class T, int Width>
   __device__ T* address(const void* array, int heads, int head, unsigned token, int column) const {
     T* first = static_cast<T*>(const_cast<void*>(array)) + ((first_token_ * heads + head) * Width + column);
-    return first + token * unsigned(heads * Width);
+    const unsigned token_bytes = heads * (Width * sizeof(T));
+    return reinterpret_cast<T*>(reinterpret_cast<char*>(first) + uint64_t{token} * token_bytes);
   }
 
   const Params& p_;

@@ -58,7 +58,7 @@ struct RunInputs {
 };
 
 // The gradients of a run's operands, from all pairs that leave the span in which it lies so far.
-struct RunGradients {
+struct alignas(16) RunGradients {
   Run q, k;       // Of those decayed from the span's start.
   Run write;      // Of k, decayed to the span's end.
   float over[2];  // The sum of the pairs that pass over the whole span.

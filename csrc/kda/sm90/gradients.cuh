@@ -40,6 +40,7 @@ struct Gradients {
       } by_value;
       struct {
         PairMatrices matrices;
+        RunGradients waiting[kThreads];  // The second chunk's, while the first needs the registers.
         float d_g[kWarpgroupWarps][kPair];  // With one decay a head: each warp's share.
       } by_pair;
     };
@@ -73,6 +74,7 @@ struct Gradients {
     const PairMatrices& matrices = shared.by_pair.matrices;
     halve_pair(d[0], d[1], RunOperands(load_run(p, shared, 0)), RunOperands(load_run(p, shared, kChunk)),
                through, matrices);
+    shared.by_pair.waiting[threadIdx.x] = d[1];
 #pragma unroll 1
     for (int first = 0; first < kPair; first += kChunk) {
       const RunOperands operands(load_run(p, shared, first));
@@ -80,7 +82,7 @@ struct Gradients {
       halve_span<1>(d[0], operands, matrices, first);
       __syncwarp();  // Stops the compiler from keeping the inputs in registers until here.
       store_results(p, shared, chunk, first, finish_run(d[0], load_run(p, shared, first), matrices, first));
-      d[0] = d[1];
+      if (first == 0) d[0] = shared.by_pair.waiting[threadIdx.x];
     }
     if (p.one_decay) add_d_g(p, shared, chunk);
   }

@@ -14,7 +14,7 @@ struct Matrices {
   using Element = typename Config::Element;
   using Chunk = sm90::Chunk<Config>;
   static constexpr int kDim = Config::kDim;
-  static constexpr int kWarps = 2, kThreads = kWarps * kWarpThreads, kMinCtas = OneDecay ? 8 : 6;
+  static constexpr int kWarps = 2, kThreads = kWarps * kWarpThreads, kMinCtas = 6;
 
   struct WarpShared {
     ChunkMatrices result;
@@ -115,12 +115,8 @@ struct Matrices {
 
     // Doubles the span, given the decay over the other half.
     __device__ __forceinline__ void widen(float2 other, bool is_later) {
-      if (is_later) {
-        scale(q, other), scale(k, other);
-      } else {
-        scale(write, other);
-      }
-      scale(decay, other);
+      const float2 one{1.f, 1.f}, before = is_later ? other : one, after = is_later ? one : other;
+      scale(q, before), scale(k, before), scale(write, after), scale(decay, other);
     }
   };
 

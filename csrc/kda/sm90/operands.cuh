@@ -137,9 +137,9 @@ class Producer {
     const auto store = [&](bool is_read, int part, int first, const float(&x)[8]) {
       if (is_read) {
 #pragma unroll
-        for (int n = 0; n < 8; ++n) to.read[warp_].at_depth(part * kChunk + first + n, lane) = for_tf32(x[n]);
+        for (int n = 0; n < 8; ++n) to.read[warp_].at_depth(part * kChunk + first + n, lane) = x[n];
       } else {
-        to.update[part].fill_depths(channel, first, [&](int n) { return for_tf32(x[n]); });
+        to.update[part].fill_depths(channel, first, [&](int n) { return x[n]; });
       }
     };
     float from_start = 1.f, to_end = 1.f;
@@ -150,8 +150,8 @@ class Producer {
       for (int n = 0; n < 8; ++n) {
         const int i = first + n, j = kChunk - 1 - i;
         from_start *= decay_[i];
-        if constexpr (kHasQueries) queries[n] = scale * q_[i] * from_start;
-        early_keys[n] = -k_[i] * from_start, late_keys[7 - n] = k_[j] * to_end;
+        if constexpr (kHasQueries) queries[n] = for_tf32(scale) * q_[i] * from_start;
+        early_keys[n] = -for_tf32(k_[i]) * from_start, late_keys[7 - n] = for_tf32(k_[j]) * to_end;
         to_end *= decay_[j];
       }
       if constexpr (kHasQueries) store(!kReverse, 1, first, queries);

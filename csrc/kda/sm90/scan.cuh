@@ -82,13 +82,6 @@ struct Scan {
     return x;
   }
 
-  template <int Columns>
-  __device__ __forceinline__ static Tokens part_of(const Fragment<Columns>& x, int part) {
-    Tokens tokens;
-    tokens.for_each([&](float& value, int r, int c) { value = x(r, part * Tokens::kColumns + c); });
-    return tokens;
-  }
-
   struct Consumer {
     const ScanParams& p;
     const Steps<kReverse>& steps;
@@ -98,14 +91,14 @@ struct Scan {
     uint32_t next[Tokens::kColumns]{};  // The next chunk's v, or d_out going back.
 
     __device__ __forceinline__ void run(Shared& shared, const Piece& piece) {
-      for_each_column(state, [&](float& low, float& high, int channel) {
-        if (is_transition) {
-          low = channel == value, high = channel == value + 1;
-        } else if (piece.first) {
+      if (is_transition) {
+        state.for_each([&](float& x, int r, int c) { x = fragment_column(c) == value + r; });
+      } else if (piece.first) {
+        for_each_column(state, [&](float& low, float& high, int channel) {
           const float2 pair = reinterpret_cast<const float2&>(piece.first[channel * kDim + value]);
           low = pair.x, high = pair.y;
-        }
-      });
+        });
+      }
       load_tokens(0);
       for (int step = 0; step < steps.count; ++step) {
         shared.operands_pipeline.wait(step);
@@ -139,11 +132,12 @@ struct Scan {
       Tokens errors = solve(operands, residual, [] {});
       LeftOperand u(scaled(errors, operands.beta));
       if constexpr (Which == ScanKind::kForward) {
-        Tokens out = part_of(read, 1);
+        Tokens out;
         fence_operand(state);
-        issue_tf32(out, u, operands.scores, true);
+        issue_tf32(out, u, operands.scores, false);
         issue_tf32(state, u, operands.update[0], true);
         wait_wgmma<1>(out);
+        out.for_each([&](float& x, int r, int c) { x += read(r, Tokens::kColumns + c); });
         store_tokens(chunk, p.out, out);
       } else {
         issue_tf32(state, u, operands.update[0], true);
@@ -187,8 +181,8 @@ struct Scan {
       issue_tf32(parts, left, operands.inverse, false);
       issue();
       wait_wgmma<kReverse ? 1 : 0>(parts);
-      Tokens solved = part_of(parts, 0);
-      solved.for_each([&](float& sum, int r, int c) { sum += parts(r, Tokens::kColumns + c); });
+      Tokens solved;
+      solved.for_each([&](float& sum, int r, int c) { sum = parts(r, c) + parts(r, Tokens::kColumns + c); });
       return solved;
     }
 
