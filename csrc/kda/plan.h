@@ -45,7 +45,7 @@ std::vector<Plan> plan_pass(Params p, DType dtype, int dim, Gpu gpu) {
       if (row.family != family || row.dtype != dtype || row.key_dim != dim) continue;
       for (int pieces : counts) {
         p.pieces = pieces;
-        const int64_t bytes = count_bytes<Workspace>(p, dim, Which);
+        const int64_t bytes = count_bytes<Workspace>(p, dim, Which, row.family);
         plans.push_back({row.name, {{"pieces", pieces}}, gpu.multiprocessors, bytes});
       }
     }
@@ -59,7 +59,7 @@ Params with_plan(Params p, int dim, const Plan& plan, void* workspace) {
   for (const auto& row : table<Row<Which>>()) {
     if (row.name != plan.kernel) continue;
     p.pieces = plan.setting("pieces");
-    lay_out<Workspace>(workspace, p, dim, Which).add_to(p);
+    lay_out<Workspace>(workspace, p, dim, Which, row.family).add_to(p);
   }
   return p;
 }

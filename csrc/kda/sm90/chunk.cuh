@@ -53,17 +53,18 @@ class Chunk {
         index_((int64_t{batch} * p.heads + head) * (2 * pairs(p)) + index) {}
 
   __device__ bool has(int token) const { return token < count_; }
+  __device__ int nearest(int token) const { return smaller(token, count_ - 1); }  // That the row has.
   __device__ bool is_first_of_pair() const { return index_ % 2 == 0; }
 
   // Entry `column` of a token in an array [B, T, H, Width].
   template <class T, int Width = kDim>
-  __device__ T* at(const void* array, unsigned token, int column = 0) const {
+  __device__ T* at(const void* array, int token, int column = 0) const {
     return address<T, Width>(array, p_.heads, head_, token, column);
   }
 
   // Likewise in q or k.
   template <class T>
-  __device__ T* key_at(const void* array, unsigned token, int column) const {
+  __device__ T* key_at(const void* array, int token, int column) const {
     return address<T, kDim>(array, p_.key_heads, head_ / p_.group, token, column);
   }
 
@@ -100,10 +101,10 @@ class Chunk {
 
  private:
   template <class T, int Width>
-  __device__ T* address(const void* array, int heads, int head, unsigned token, int column) const {
+  __device__ T* address(const void* array, int heads, int head, int token, int column) const {
     T* first = static_cast<T*>(const_cast<void*>(array)) + ((first_token_ * heads + head) * Width + column);
-    const unsigned token_bytes = heads * (Width * sizeof(T));
-    return reinterpret_cast<T*>(reinterpret_cast<char*>(first) + uint64_t{token} * token_bytes);
+    const int token_bytes = heads * (Width * sizeof(T));
+    return reinterpret_cast<T*>(reinterpret_cast<char*>(first) + int64_t{token} * token_bytes);
   }
 
   const Params& p_;

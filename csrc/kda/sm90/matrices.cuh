@@ -48,7 +48,8 @@ struct Matrices {
   }
 
  private:
-  // A block is 8 tokens. A thread has one token of each, and 8 channels of every 32.
+  // A block is 8 tokens. A thread has one token of each, and 8 channels of every 32. Padding repeats the row's
+  // last token, to no effect, since its beta is 0.
   static constexpr int kBlocks = kChunk / 8, kStep = 32;
   __device__ static int token_of(int block) { return 8 * block + fragment_row(0); }
 
@@ -62,9 +63,9 @@ struct Matrices {
     __device__ __forceinline__ Keys(const Params& p, const Chunk& chunk, int first_channel) {
 #pragma unroll
       for (int b = 0; b < kBlocks; ++b) {
-        const int token = token_of(b), channel = first_channel + lane_index() % 4 * 8;
+        const int token = chunk.nearest(token_of(b)), channel = first_channel + lane_index() % 4 * 8;
         const auto load = [&](uint32_t(&to)[4], const void* array) {
-          const auto x = chunk.template load<uint4>(chunk.template key_at<Element>(array, token, channel), token);
+          const uint4 x = __ldg(reinterpret_cast<uint4*>(chunk.template key_at<Element>(array, token, channel)));
           to[0] = x.x, to[1] = x.y, to[2] = x.z, to[3] = x.w;
         };
         load(q[b], p.q), load(k[b], p.k);
@@ -165,9 +166,9 @@ struct Matrices {
       float4 g[kBlocks][2];
 #pragma unroll
       for (int b = 0; b < kBlocks; ++b) {
-        const float* from = chunk.template at<float>(p.g, token_of(b), first + lane_index() % 4 * 8);
-        g[b][0] = chunk.template load<float4>(from, token_of(b));
-        g[b][1] = chunk.template load<float4>(from + 4, token_of(b));
+        const int token = chunk.nearest(token_of(b)), channel = first + lane_index() % 4 * 8;
+        const auto* from = reinterpret_cast<float4*>(chunk.template at<float>(p.g, token, channel));
+        g[b][0] = __ldg(from), g[b][1] = __ldg(from + 1);
       }
       if (first + kStep < kDim) prefetch(p, chunk, first + kStep);
 #pragma unroll
@@ -193,8 +194,7 @@ struct Matrices {
 
   // Brings a step's channels into L2, 64 bytes at a time.
   __device__ __forceinline__ static void prefetch(const Params& p, const Chunk& chunk, int channel) {
-    const int token = lane_index();
-    if (!chunk.has(token)) return;
+    const int token = chunk.nearest(fresh_lane_index());
     cute::prefetch(chunk.template key_at<Element>(p.q, token, channel));
     cute::prefetch(chunk.template key_at<Element>(p.k, token, channel));
     cute::prefetch(chunk.template at<float>(p.g, token, channel));

@@ -8,9 +8,11 @@
 
 namespace jfa::kda::sm90 {
 
-// Each map's box is one chunk of one head. With one decay a head, `g` has none.
+// Each map's box is one chunk of one head, or of a CTA's columns of it.
 struct ScanParams : Params {
-  CUtensorMap q_map, k_map, g_map;
+  CUtensorMap q_map, k_map, g_map;  // With one decay a head, g has none.
+  CUtensorMap values_map;           // v, or d_out going back.
+  CUtensorMap results_map;          // out, or d_v going back.
   bool saves;  // False for a reverse summary, which is otherwise the reverse scan.
 };
 
@@ -55,6 +57,10 @@ class Producer {
  public:
   static constexpr int kWarps = kDim / kWarpThreads, kStages = 2;
 
+  // Values arrive with a chunk's inputs, wait through both pipelines, and are overwritten with its results.
+  static constexpr int kValueStages = 2 * kStages + 1, kValues = Which == ScanKind::kSummary ? kDim : kWgmmaRows;
+  using Values = SharedMatrix<Element, kChunk, kValues>;
+
   struct Inputs {
     SharedMatrix<Element, kChunk, kDim> q, k;
     Tile<kChunk> g[kWarps];
@@ -64,12 +70,19 @@ class Producer {
   struct Shared {
     Inputs inputs[kStages];
     Operands operands[kStages];
+    Values values[kValueStages];
     Pipeline<kStages> inputs_pipeline, operands_pipeline;
   };
 
   __device__ static void run(const ScanParams& p, Shared& shared, const Steps<kReverse>& steps, int warp) {
+    const bool is_copier = warp == 0 && cute::elect_one_sync();
     const auto fetch = [&](int step) {
-      if (warp == 0 && step < steps.count && cute::elect_one_sync()) start_copies(p, shared, steps, step);
+      if (step < steps.count && is_copier) start_copies(p, shared, steps, step);
+      __syncwarp();
+    };
+    const auto acquire = [&](int step) {
+      shared.operands_pipeline.acquire(step);
+      if (kHasQueries && p.saves && step >= kStages && is_copier) store_results(p, shared, steps, step - kStages);
       __syncwarp();
     };
     for (int step = 0; step < kStages; ++step) fetch(step);
@@ -79,19 +92,33 @@ class Producer {
       shared.inputs_pipeline.release(step);
       fetch(step + kStages);
 
-      shared.operands_pipeline.acquire(step);
+      acquire(step);
       producer.store_decayed(shared.operands[step % kStages], p.scale);
       producer.store_matrices(shared.operands[step % kStages]);
       cutlass::arch::fence_view_async_shared();
       shared.operands_pipeline.commit_by_warp(step);
     }
+    if constexpr (kHasQueries) {
+      for (int step = 0; step < kStages; ++step) acquire(steps.count + step);
+      cute::tma_store_wait<0>();
+    }
   }
 
  private:
+  __device__ static int first_value_box(int head) {
+    return head * (kDim / kBoxWidth) + blockIdx.x % (kDim / kValues);
+  }
+
+  __device__ __forceinline__ static void store_results(const ScanParams& p, Shared& shared,
+                                                       const Steps<kReverse>& steps, int step) {
+    cute::SM90_TMA_STORE_4D::copy(&p.results_map, &shared.values[step % kValueStages], 0,
+                                  steps.index(step) * kChunk, first_value_box(steps.head), steps.batch);
+    cute::tma_store_arrive();
+  }
   __device__ __forceinline__ static void start_copies(const ScanParams& p, Shared& shared,
                                                       const Steps<kReverse>& steps, int step) {
     Inputs& to = shared.inputs[step % kStages];
-    const int bytes = (1 + kHasQueries) * sizeof(to.k) + (p.one_decay ? 0 : sizeof(to.g)) + sizeof(to.matrices);
+    const int bytes = (1 + kHasQueries) * sizeof(to.k) + (p.one_decay ? 0 : sizeof(to.g)) + sizeof(to.matrices) + sizeof(Values);
     uint64_t* barrier = shared.inputs_pipeline.acquire_for_copy(step, bytes);
     const auto copy = [&](const CUtensorMap& map, void* tile, int first_box) {
       cute::SM90_TMA_LOAD_4D::copy(&map, barrier, uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL), tile, 0,
@@ -103,6 +130,8 @@ class Producer {
     if (!p.one_decay) copy(p.g_map, &to.g, steps.head * kWarps);
     const Chunk<Config> chunk(p, steps.batch, steps.head, steps.index(step));
     cute::SM90_BULK_COPY_G2S::copy(chunk.matrices(), barrier, &to.matrices, sizeof(to.matrices));
+    if constexpr (kHasQueries) cute::tma_store_wait<0>();
+    copy(p.values_map, &shared.values[step % kValueStages], first_value_box(steps.head));
   }
 
   __device__ __forceinline__ Producer(const Params& p, Inputs& inputs, int warp) : warp_(warp) {

@@ -51,19 +51,20 @@ struct Scan {
     __syncthreads();
     constexpr bool kTradesRegisters = kThreads == 3 * kWarpgroupThreads;
     if (warp < kConsumerWarps) {
-      if constexpr (kTradesRegisters) cutlass::arch::warpgroup_reg_alloc<192>();
+      if constexpr (kTradesRegisters) cutlass::arch::warpgroup_reg_alloc<184>();
       // A thread's two rows stand for adjacent columns of the state, which it moves as one.
       const int column = (part * kConsumerWarps + warp) * kWarpRows + 2 * fragment_row(0);
       const bool is_transition = kSummary && part * kConsumerWarps + warp >= kDim / kWarpRows;
       Consumer{p, steps, column % kDim, is_transition}.run(shared, piece);
     } else {
-      if constexpr (kTradesRegisters) cutlass::arch::warpgroup_reg_dealloc<120>();
+      if constexpr (kTradesRegisters) cutlass::arch::warpgroup_reg_dealloc<136>();
       Producer::run(p, shared, steps, warp - kConsumerWarps);
     }
   }
 
  private:
   using Operands = sm90::Operands<kDim, Which>;
+  using Values = typename Producer::Values;
 
   // In these fragments, a row is a value and a column is a channel or a token.
   using State = Fragment<kDim>;
@@ -88,7 +89,6 @@ struct Scan {
     int value;  // This thread's first.
     bool is_transition;
     State state{};
-    uint32_t next[Tokens::kColumns]{};  // The next chunk's v, or d_out going back.
 
     __device__ __forceinline__ void run(Shared& shared, const Piece& piece) {
       if (is_transition) {
@@ -99,13 +99,14 @@ struct Scan {
           low = pair.x, high = pair.y;
         });
       }
-      load_tokens(0);
       for (int step = 0; step < steps.count; ++step) {
+        const Chunk chunk(p, steps.batch, steps.head, steps.index(step));
+        Values& values = shared.values[step % Producer::kValueStages];
         shared.operands_pipeline.wait(step);
         if constexpr (kReverse) {
-          step_back(shared.operands[step % Producer::kStages], step);
+          step_back(shared.operands[step % Producer::kStages], values, chunk);
         } else {
-          step_forward(shared.operands[step % Producer::kStages], step);
+          step_forward(shared.operands[step % Producer::kStages], values, chunk);
         }
         shared.operands_pipeline.release(step);
       }
@@ -116,16 +117,14 @@ struct Scan {
       }
     }
 
-    __device__ Chunk chunk_at(int step) const { return {p, steps.batch, steps.head, steps.index(step)}; }
-
     // Loads, stores and the state's decay stand between a product's issue and its wait, where they are free.
-    __device__ __forceinline__ void step_forward(const Operands& operands, int step) {
-      const Chunk chunk = chunk_at(step);
+    __device__ __forceinline__ void step_forward(const Operands& operands, Values& values, const Chunk& chunk) {
       Fragment<Operands::kReadRows> read;
       issue_read(read, operands);
-      Tokens residual = take_tokens(step);
+      Tokens residual = load_tokens(values);
       if (Which == ScanKind::kReplay && chunk.is_first_of_pair()) save_state(chunk, p.states);
       state = scaled(state, operands.decay);
+      fence_operand(state);
       wait_wgmma<0>(read);
       residual.for_each([&](float& x, int r, int c) { x += read(r, c); });
 
@@ -133,12 +132,11 @@ struct Scan {
       LeftOperand u(scaled(errors, operands.beta));
       if constexpr (Which == ScanKind::kForward) {
         Tokens out;
-        fence_operand(state);
         issue_tf32(out, u, operands.scores, false);
         issue_tf32(state, u, operands.update[0], true);
         wait_wgmma<1>(out);
         out.for_each([&](float& x, int r, int c) { x += read(r, Tokens::kColumns + c); });
-        store_tokens(chunk, p.out, out);
+        store_tokens(values, out);
       } else {
         issue_tf32(state, u, operands.update[0], true);
         if constexpr (Which == ScanKind::kReplay) save_tokens(chunk, p.errors, errors);
@@ -146,21 +144,21 @@ struct Scan {
       wait_wgmma<0>(state);
     }
 
-    __device__ __forceinline__ void step_back(const Operands& operands, int step) {
-      const Chunk chunk = chunk_at(step);
+    __device__ __forceinline__ void step_back(const Operands& operands, Values& values, const Chunk& chunk) {
       Tokens d_u;
       issue_read(d_u, operands);
-      LeftOperand d_out(take_tokens(step));
+      LeftOperand d_out(load_tokens(values));
       issue_tf32(d_u, d_out, operands.scores, true);
       if (p.saves && !chunk.is_first_of_pair()) save_state(chunk, p.d_states);
       state = scaled(state, operands.decay);
+      fence_operand(state);
       wait_wgmma<0>(d_u);
 
       Tokens solved = solve(operands, d_u, [&] { issue_tf32(state, d_out, operands.update[1], true); });
       Tokens d_v = scaled(solved, operands.beta);
       LeftOperand left(d_v);
       issue_tf32(state, left, operands.update[0], true);
-      if (p.saves) save_tokens(chunk, p.solved_d_u, solved), store_tokens(chunk, p.d_v, d_v);
+      if (p.saves) save_tokens(chunk, p.solved_d_u, solved), store_tokens(values, d_v);
       wait_wgmma<0>(state);
     }
 
@@ -177,7 +175,6 @@ struct Scan {
     __device__ __forceinline__ Tokens solve(const Operands& operands, const Tokens& x, Issue issue) {
       LeftOperand left(x);
       Fragment<2 * kChunk> parts;
-      if constexpr (kReverse) fence_operand(state);
       issue_tf32(parts, left, operands.inverse, false);
       issue();
       wait_wgmma<kReverse ? 1 : 0>(parts);
@@ -186,34 +183,25 @@ struct Scan {
       return solved;
     }
 
-    // Also brings the tokens of two steps later into L2.
-    __device__ __forceinline__ void load_tokens(int step) {
-      if (is_transition || step >= steps.count) return;
-      const void* array = kReverse ? p.d_out : p.v;
-      const Chunk chunk = chunk_at(step), later = chunk_at(smaller(step + 2, steps.count - 1));
-#pragma unroll
-      for (int c = 0; c < Tokens::kColumns; ++c) {
-        const int token = fragment_column(c);
-        next[c] = chunk.template load<uint32_t>(chunk.template at<Element>(array, token, value), token);
-      }
-      if (later.has(lane_index())) cute::prefetch(later.template at<Element>(array, lane_index(), value));
+    __device__ uint32_t& word_of(Values& values, int c) const {
+      const unsigned column = value % Producer::kValues;
+      return reinterpret_cast<uint32_t&>(values.vector(fragment_column(c), column / 8 * 8)[column % 8]);
     }
 
-    __device__ __forceinline__ Tokens take_tokens(int step) {
+    __device__ __forceinline__ Tokens load_tokens(Values& values) const {
       Tokens tokens;
 #pragma unroll
       for (int c = 0; c < Tokens::kColumns; ++c) {
-        const float2 pair = unpack_pair<Element>(next[c]);
+        const float2 pair = unpack_pair<Element>(is_transition ? 0 : word_of(values, c));
         tokens(0, c) = pair.x, tokens(1, c) = pair.y;
       }
-      load_tokens(step + 1);
       return tokens;
     }
 
-    __device__ __forceinline__ void store_tokens(const Chunk& chunk, void* array, Tokens& tokens) const {
-      for_each_column(tokens, [&](float low, float high, int token) {
-        chunk.template store<Element>(array, token, value, pack_pair<Element>(low, high));
-      });
+    __device__ __forceinline__ void store_tokens(Values& values, const Tokens& tokens) const {
+#pragma unroll
+      for (int c = 0; c < Tokens::kColumns; ++c) word_of(values, c) = pack_pair<Element>(tokens(0, c), tokens(1, c));
+      cutlass::arch::fence_view_async_shared();
     }
 
     __device__ __forceinline__ void save_tokens(const Chunk& chunk, float* array, const Tokens& tokens) const {

@@ -30,7 +30,7 @@ struct alignas(1024) Tile {
     cute::GmmaDescriptor descriptor;
     descriptor.bitfield.layout_type_ = uint8_t(cute::GMMA::LayoutType::B128);
     descriptor.bitfield.stride_byte_offset_ = 8 * sizeof(values[0]) / 16;
-    descriptor.reg32_[0] = cute::cast_smem_ptr_to_uint(values) / 16 % (1 << 14);
+    descriptor.reg32_[0] = cute::cast_smem_ptr_to_uint(values) / 16;
     return descriptor;
   }
 };
