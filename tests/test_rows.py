@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import attention_cases
+import convolution_reference
 import cross_entropy_reference
 import fused_cases
 import gemv_reference
@@ -81,13 +82,25 @@ def grouped_fused(dtype):
 
 
 @functools.cache
-def kda(dtype, dim):
-    inputs, ids = kda_reference.draw("segments", dtype, (2, 70, 3, dim), dim)
+def kda(dtype, dim, length):
+    inputs, ids = kda_reference.draw("segments", dtype, (2, length, 3, dim), dim)
     arrays = inputs, ids, kda_reference.draw_cotangents(inputs)
     return Program(
         lambda arrays: kda_reference.with_gradients(kda_reference.chunked_by("cutlass"), *arrays),
         arrays,
         lambda actual: kda_reference.assert_matches(actual, *arrays, "cutlass"),
+    )
+
+
+@functools.cache
+def kda_convolution(dtype):
+    arrays = convolution_reference.draw(dtype, (2, 131, 5, 128))
+    return Program(
+        lambda arrays: convolution_reference.with_gradients(
+            *arrays, normalises=True, implementation="cutlass"
+        ),
+        arrays,
+        lambda actual: convolution_reference.assert_matches(actual, *arrays, normalises=True),
     )
 
 
@@ -158,8 +171,10 @@ def program_for(name):
         return grouped(row["dtype"], row["features"], row["pass"] == "dgrad")
     if name.startswith("norm"):
         return norm(row["dtype"])
+    if name.startswith("kda_convolution"):
+        return kda_convolution(row["dtype"])
     assert name.startswith("kda"), f"{name} needs a program here"
-    return kda(row["dtype"], int(row["key_dim"]))
+    return kda(row["dtype"], int(row["key_dim"]), int(row.get("max_tokens", 135)))
 
 
 @pytest.mark.parametrize("row", extension.rows)
