@@ -115,7 +115,7 @@ class MeshOptions:
         None, "splits rows (default: all devices that --batch_size fits)", type=_POSITIVE
     )
     expert_parallel: int = flag(1, "splits the experts, and the rows further", type=_POSITIVE)
-    sequence_parallel: int = flag(1, "splits each row, with ring attention", type=_POSITIVE)
+    sequence_parallel: int = flag(1, "splits each row, for ring attention and KDA", type=_POSITIVE)
     tensor_parallel: int = flag(1, "splits heads and the widths of MLPs", type=_POSITIVE)
     fsdp: bool = flag(False, "shard weights and optimiser state over the devices of --data_parallel")
 
