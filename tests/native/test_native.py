@@ -9,7 +9,7 @@ import pytest
 HERE = pathlib.Path(__file__).parent
 
 
-@pytest.mark.parametrize("check", ["attention_schedule", "grouped_schedule", "placement"])
+@pytest.mark.parametrize("check", ["attention_schedule", "grouped_schedule", "kda_pieces", "placement"])
 @pytest.mark.slow
 def test_agrees_with_brute_force(check, tmp_path):
     program = tmp_path / check
