@@ -121,11 +121,11 @@ struct Scan {
     __device__ __forceinline__ void step_forward(const Operands& operands, Values& values, const Chunk& chunk) {
       Fragment<Operands::kReadRows> read;
       issue_read(read, operands);
-      Tokens residual = load_tokens(values);
       if (Which == ScanKind::kReplay && chunk.is_first_of_pair()) save_state(chunk, p.states);
       state = scaled(state, operands.decay);
       fence_operand(state);
       wait_wgmma<0>(read);
+      Tokens residual = load_tokens(values);
       residual.for_each([&](float& x, int r, int c) { x += read(r, c); });
 
       Tokens errors = solve(operands, residual, [] {});
