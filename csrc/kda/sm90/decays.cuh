@@ -35,8 +35,8 @@ struct alignas(16) PairMatrix {
   // Adds x times the block that joins the chunks which start at `from` and `to`. Within one chunk, only the
   // pairs count whose runs are parted by a border between spans of `runs` runs.
   __device__ __forceinline__ void add_product(Run& sums, const Run& x, int from, int to, int runs = 0) const {
-    const int token = column_of(fragment_row(0));
-    const bool counts = runs == 0 || (token / kRun ^ lane_index() % 4) / runs == 1;
+    const int token = column_of(fragment_row(0)), apart = token / kRun ^ lane_index() % 4;
+    const bool counts = runs == 0 || (apart >= runs && apart < 2 * runs);
 #pragma unroll
     for (int c = 0; c < kRun; c += 2) {
       const Eight right = counts ? eight(to + token + c, from + first_of_run()) : Eight{};
@@ -139,25 +139,25 @@ __device__ __forceinline__ void halve_pair(RunGradients& d_early, RunGradients& 
   pairs.d_a.add_product(d_early.write, late.widened(late.k, 4, true), kChunk, 0);
 }
 
-// From spans of 2 * Runs runs to their halves, in the chunk that starts at `first`. Since the matrices are
+// From spans of 2 or 4 runs to their halves of `runs`, in the chunk that starts at `first`. Since the matrices are
 // mirrored, one product takes the earlier half's operands to the later half, and the later half's back.
-template <int Runs>
 __device__ __forceinline__ void halve_span(RunGradients& d, const RunOperands& x, const PairMatrices& pairs,
-                                           int first) {
-  const bool is_later = lane_index() & Runs;
+                                           int first, int runs) {
+  const bool is_later = lane_index() & runs;
   const auto multiply = [&](const PairMatrix& matrix, Run left) {
     left.for_each([&](float& value, int r, int i) { value = is_later ? value : x.write(r, i); });
     Run sums{};
-    matrix.add_product(sums, x.widened(left, Runs, is_later), first, first, Runs);
+    matrix.add_product(sums, x.widened(left, runs, is_later), first, first, runs);
     return sums;
   };
   const Run by_scores = multiply(pairs.d_scores, x.q), by_a = multiply(pairs.d_a, x.k);
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
-    const float other = x.other[r][Runs - 1], entering = x.entering(d, r, Runs), leaving = x.leaving(d, r, Runs);
+    const float other = runs == 1 ? x.other[r][0] : x.other[r][1], entering = x.entering(d, r, runs), leaving = x.leaving(d, r, runs);
     float passing = other * (is_later ? entering : leaving);
-    if constexpr (Runs == 2) passing += __shfl_xor_sync(kWholeWarp, passing, 1);
-    d.over[r] += __shfl_xor_sync(kWholeWarp, passing, Runs);
+    const float neighbours = __shfl_xor_sync(kWholeWarp, passing, 1);
+    if (runs == 2) passing += neighbours;
+    d.over[r] += __shfl_xor_sync(kWholeWarp, passing, runs);
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
       if (is_later) {
@@ -170,7 +170,7 @@ __device__ __forceinline__ void halve_span(RunGradients& d, const RunOperands& x
 }
 
 struct RunResults {
-  Run d_q, d_k, d_g;  // d_q lacks the scale.
+  Run d_q, d_k, d_g;
 };
 
 // Adds the pairs within the run.
@@ -178,7 +178,7 @@ struct RunResults {
 // The next token's d_g gains the pairs that start at this one, and loses those that end here. A token's pair
 // with itself stays out of both, or its rounding would drown the rest under a steep decay.
 __device__ __forceinline__ RunResults finish_run(RunGradients d, const RunInputs& x, const PairMatrices& pairs,
-                                                 int first) {
+                                                 int first, float scale) {
   first += first_of_run();
   float d_g[2];
 #pragma unroll
@@ -213,7 +213,7 @@ __device__ __forceinline__ RunResults finish_run(RunGradients d, const RunInputs
   results.d_g.for_each([&](float& result, int r, int i) {
     if (x.decay(r, i) == 0.f) d_g[r] = 0.f;  // Exactly, so that one segment's rounding stays out of the next.
     result = d_g[r];
-    results.d_q(r, i) = d.q(r, i) + d_own[i] * x.k(r, i);
+    results.d_q(r, i) = scale * (d.q(r, i) + d_own[i] * x.k(r, i));
     results.d_k(r, i) = d.k(r, i) + d.write(r, i) + d_own[i] * x.q(r, i);
     d_g[r] += x.k(r, i) * (d.write(r, i) - d.k(r, i)) - x.q(r, i) * d.q(r, i);
   });

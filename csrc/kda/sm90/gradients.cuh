@@ -59,10 +59,10 @@ struct Gradients {
     start_copies(p, shared, chunk);
     State state = load_state(chunk, p.states), d_state = load_state(chunk, p.d_states);
     load_tokens(p, shared, chunk);
-    float through[2];
-    multiply_rows(through, state, d_state);
     cutlass::arch::fence_view_async_shared();
     __syncthreads();
+    float through[2];
+    multiply_rows(through, state, d_state);
     shared.saved_tokens_arrived.wait(0);
 
     RunGradients d[2];
@@ -78,10 +78,9 @@ struct Gradients {
 #pragma unroll 1
     for (int first = 0; first < kPair; first += kChunk) {
       const RunOperands operands(load_run(p, shared, first));
-      halve_span<2>(d[0], operands, matrices, first);
-      halve_span<1>(d[0], operands, matrices, first);
-      __syncwarp();  // Stops the compiler from keeping the inputs in registers until here.
-      store_results(p, shared, chunk, first, finish_run(d[0], load_run(p, shared, first), matrices, first));
+      #pragma unroll 1
+      for (int runs = 2; runs > 0; --runs) halve_span(d[0], operands, matrices, first, runs);
+      store_results(p, shared, chunk, first, finish_run(d[0], load_run(p, shared, first), matrices, first, p.scale));
       if (first == 0) d[0] = shared.by_pair.waiting[threadIdx.x];
     }
     if (p.one_decay) add_d_g(p, shared, chunk);
@@ -263,20 +262,26 @@ struct Gradients {
 
   __device__ __forceinline__ static void store_results(const Params& p, Shared& shared, const Chunk& chunk,
                                                        int first, const RunResults& results) {
-    const auto& [d_q, d_k, d_g] = results;
-    const int channel = first_channel() + own_channel();
     first += first_of_run();
+    const auto store = [&]<class T>(T* array, const Run& run) {
+      T* to = chunk.template at<T>(array, first, first_channel() + own_channel());
+#pragma unroll
+      for (int i = 0; i < kRun; ++i, to += p.heads * kDim) {
+        const float2 pair{run(0, i), run(1, i)};
+        if (!chunk.has(first + i)) continue;
+        if constexpr (std::is_same_v<T, float>) {
+          store_whole(to, pair);
+        } else {
+          store_whole(to, pack_pair<T>(pair.x, pair.y));
+        }
+      }
+    };
+    store(static_cast<Element*>(p.d_q), results.d_q);
+    store(static_cast<Element*>(p.d_k), results.d_k);
+    if (!p.one_decay) return store(p.d_g, results.d_g);
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      const uint32_t word = pack_pair<Element>(p.scale * d_q(0, i), p.scale * d_q(1, i));
-      chunk.template store<Element>(p.d_q, first + i, channel, word);
-      chunk.template store<Element>(p.d_k, first + i, channel, pack_pair<Element>(d_k(0, i), d_k(1, i)));
-      if (!p.one_decay) chunk.template store<float>(p.d_g, first + i, channel, float2{d_g(0, i), d_g(1, i)});
-    }
-    if (!p.one_decay) return;
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) {
-      float sum = d_g(0, i) + d_g(1, i);
+      float sum = results.d_g(0, i) + results.d_g(1, i);
 #pragma unroll
       for (int lanes = 4; lanes < kWarpThreads; lanes *= 2) sum += __shfl_xor_sync(kWholeWarp, sum, lanes);
       if (fragment_row(0) == i) shared.by_pair.d_g[threadIdx.x / kWarpThreads][first + i] = sum;
