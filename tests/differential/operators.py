@@ -15,7 +15,6 @@ import cross_entropy_reference
 import grouped_reference
 import jax
 import jax.numpy as jnp
-import kda_bounds
 import kda_reference
 import norm_reference
 import numpy as np
@@ -236,6 +235,8 @@ def draw_kda(seed):
         "segments shared_segments",
         "scale traced_scale",
         "narrow_gates",
+        "one_decay",
+        "one_key_head",
     )
     return {
         "inputs": pick(rng, *(name for name in kda_reference.CASES if name != "segments"), "random"),
@@ -250,7 +251,13 @@ def draw_kda(seed):
 def prepare_kda(case, implementation):
     """No entry is unused: a NaN spreads through its chunk, as docs/kda.md says."""
     rng, options, dtype = np.random.default_rng([case["seed"], 1]), case["options"], jnp.dtype(case["dtype"])
-    arrays, ids = kda_reference.draw(case["inputs"], dtype, case["shape"], case["value_dim"], case["seed"])
+    form = {
+        "one_decay": "one_decay" in options,
+        "group": case["shape"][2] if "one_key_head" in options else 1,
+    }
+    arrays, ids = kda_reference.draw(
+        case["inputs"], dtype, case["shape"], case["value_dim"], case["seed"], **form
+    )
     inputs = dict(zip(kda_reference.INPUTS, arrays[: 5 + ("initial_state" in options)], strict=False))
     drawn = kda_reference.draw_cotangents(arrays)[: 1 + ("final_state" in options)]
     cotangents = dict(zip(kda_reference.RESULTS, drawn, strict=False))
@@ -263,7 +270,9 @@ def prepare_kda(case, implementation):
         inputs["scale"] = np.asarray(pick(rng, 2, -1) * case["shape"][3] ** -0.5, np.float32)
     if "narrow_gates" in options:
         inputs |= {name: inputs[name].astype(jnp.bfloat16) for name in ("g", "beta")}
-    expected = kda_bounds.reference(inputs, cotangents, kda_reference.margins_of(implementation, dtype))
+    expected = kda_reference.expect_by_name(
+        inputs, cotangents, kda_reference.margins_of(implementation, dtype)
+    )
 
     def function(inputs):
         given = {name: inputs.pop(f"d_{name}") for name in cotangents}

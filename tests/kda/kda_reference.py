@@ -92,14 +92,19 @@ def margins_of(implementation, dtype):
 
 def expect(inputs, ids, cotangents, margins):
     """`Expected` results and gradients by name, for the arguments of `with_gradients`."""
-    q, k, v, g, beta, state = inputs
-    if state.ndim == 5:
+    if inputs[5].ndim == 5:
         return expect_each_segment(inputs, ids, cotangents, margins)
+    arguments = dict(zip(INPUTS, inputs, strict=True), segment_ids=ids)
+    return expect_by_name(arguments, dict(zip(RESULTS, cotangents, strict=True)), margins)
+
+
+def expect_by_name(arguments, cotangents, margins):
+    """`reference`, where value heads may share q and k, and channels a decay."""
+    q, k, v, g = (arguments[name] for name in "qkvg")
     group = v.shape[2] // q.shape[2]
     wide_q, wide_k = (np.repeat(x, group, 2) for x in (q, k))
-    wide = wide_q, wide_k, v, np.broadcast_to(g.reshape(*beta.shape, -1), wide_q.shape), beta, state
-    arguments = dict(zip(INPUTS, wide, strict=True), segment_ids=ids)
-    expected = reference(arguments, dict(zip(RESULTS, cotangents, strict=True)), margins)
+    wide_g = np.broadcast_to(g.reshape(*v.shape[:3], -1), wide_q.shape)
+    expected = reference(arguments | {"q": wide_q, "k": wide_k, "g": wide_g}, cotangents, margins)
 
     def summed(name, shape, axis, dtype):
         """A shared input gets the sum of its copies' gradients, whose errors may all point one way."""
