@@ -7,7 +7,7 @@ That allocator gives each buffer an allocation of its own, so that memcheck sees
 """
 
 import pytest
-from kda_reference import check, draw
+from kda_reference import check, draw, draw_documents
 
 
 @pytest.mark.parametrize(
@@ -22,3 +22,12 @@ from kda_reference import check, draw
 )
 def test_ragged_shapes(kernels, dtype, shape, value_dim):
     check(*draw("segments", dtype, shape, value_dim), kernels)
+
+
+@pytest.mark.parametrize("length", [3, 705], ids=["decoding", "pieces"])
+def test_gated_delta_net(kernels, length):
+    check(*draw("long memory", "bfloat16", (1, length, 2, 128), 128, group=2, one_decay=True), kernels)
+
+
+def test_documents_with_an_unused_state(kernels):
+    check(*draw_documents([[65, 1]], 3, "bfloat16", 1, 128, 128), kernels)
