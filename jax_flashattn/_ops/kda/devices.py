@@ -51,50 +51,41 @@ def only_on(device: int, x: jax.Array, axis_name: Hashable) -> jax.Array:
 
 def portable_forward(inputs: Arrays, axis_name: Hashable, **params: Any) -> Arrays:
     """For JAX to differentiate. `initial_state` is added to what the devices before leave."""
-    return portable.forward(
-        _with_true_state(inputs, portable.summary(inputs, **params), axis_name)[0], **params
-    )
+    summary = jax.lax.all_gather(portable.summary(inputs, **params), axis_name)
+    incoming = _chain(summary["transition"], summary["final_state"], axis_name)
+    return portable.forward({**inputs, "initial_state": inputs["initial_state"] + incoming}, **params)
 
 
 def forward(inputs: Arrays, axis_name: Hashable, **params: Any) -> Arrays:
-    """The same through the primitives. Its gradient takes a summary and one backward pass, not two."""
-    return _forward(inputs, axis_name, tuple({**params, "tuning": current_tuning.value}.items()))
+    """The same through the primitives. Its gradient takes a summary and one backward pass, not two passes."""
+    summary = jax.lax.all_gather(primitives.summary(jax.lax.stop_gradient(inputs), **params), axis_name)
+    incoming = _chain(summary["transition"], summary["final_state"], axis_name)
+    inputs = {**inputs, "initial_state": inputs["initial_state"] + incoming}
+    results = primitives.forward(inputs, **params)
+
+    # So far `incoming` is a constant. In truth it moves as the earlier devices' final states do, chained by
+    # the same M. Only the transpose of this second chain ever runs, and that is the chain of the gradients.
+    moving = _chain(summary["transition"], jax.lax.all_gather(results["final_state"], axis_name), axis_name)
+    static = tuple({**params, "tuning": current_tuning.value}.items())
+    return _depend_on_state(static, results, moving, jax.lax.stop_gradient(inputs))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
-def _forward(inputs: Arrays, axis_name: Hashable, params: Any) -> Arrays:
-    return _forward_and_kept(inputs, axis_name, params)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _depend_on_state(params: Any, results: Arrays, state: jax.Array, inputs: Arrays) -> Arrays:
+    """The `results` of these `inputs`, as they are. `state` gets the gradient that an initial state would."""
+    return results
 
 
-def _forward_and_kept(inputs: Arrays, axis_name: Hashable, params: Any) -> tuple[Arrays, Any]:
-    inputs, transitions = _with_true_state(inputs, primitives.summary(inputs, **dict(params)), axis_name)
-    return primitives.forward(inputs, **dict(params)), (inputs, transitions)
-
-
-def _backward(axis_name: Hashable, params: Any, kept: Any, cotangents: Arrays) -> tuple[Arrays]:
-    inputs, transitions = kept
+def _with_state_gradient(params: Any, inputs: Arrays, cotangents: Arrays) -> tuple[Arrays, jax.Array, None]:
     arrays = {**inputs, **{f"d_{name}": x for name, x in cotangents.items()}}
-    summary = primitives.reverse_summary(arrays, **dict(params))["d_initial_state"]
-    after = jax.lax.axis_size(axis_name) - 1 - jax.lax.axis_index(axis_name)
-    arrays["d_final_state"] += _chain(
-        transitions[::-1].mT, jax.lax.all_gather(summary, axis_name)[::-1], after
-    )
-    gradients = primitives.backward(arrays, **dict(params))
-    return ({name: gradients[f"d_{name}"] for name in inputs},)
+    return cotangents, primitives.reverse_summary(arrays, **dict(params))["d_initial_state"], None
 
 
-_forward.defvjp(_forward_and_kept, _backward)
+_depend_on_state.defvjp(lambda params, results, state, inputs: (results, inputs), _with_state_gradient)
 
 
-def _with_true_state(inputs: Arrays, summary: Arrays, axis_name: Hashable) -> tuple[Arrays, jax.Array]:
-    """The inputs with the state that reaches this device, and all devices' M."""
-    transitions, states = jax.lax.all_gather((summary["transition"], summary["final_state"]), axis_name)
-    state = inputs["initial_state"] + _chain(transitions, states, jax.lax.axis_index(axis_name))
-    return {**inputs, "initial_state": state}, transitions
-
-
-def _chain(transitions: jax.Array, summaries: jax.Array, count: jax.Array) -> jax.Array:
-    """What the first `count` pieces leave."""
+def _chain(transitions: jax.Array, summaries: jax.Array, axis_name: Hashable) -> jax.Array:
+    """What the devices before this one leave, from all devices' M and Z."""
 
     def step(state: jax.Array, piece: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
         transition, summary, is_included = piece
@@ -102,6 +93,6 @@ def _chain(transitions: jax.Array, summaries: jax.Array, count: jax.Array) -> ja
             is_included, jnp.matmul(transition, state, precision="highest") + summary, state
         ), None
 
-    is_included = jnp.arange(len(summaries), dtype=jnp.int32) < count
+    is_included = jnp.arange(len(summaries), dtype=jnp.int32) < jax.lax.axis_index(axis_name)
     first = jnp.where(is_included[0], summaries[0], 0)
     return jax.lax.scan(step, first, (transitions[1:-1], summaries[1:-1], is_included[1:-1]))[0]
