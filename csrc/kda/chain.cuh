@@ -10,11 +10,11 @@ namespace jfa::kda {
 
 template <int Dim>
 struct Chain {
-  // A thread multiplies two rows of M, and shares their depth with 7 other lanes.
-  static constexpr int kColumns = 8, kRows = 2, kLanes = 8;
+  // A thread multiplies four rows of M, and shares their depth with 7 other lanes.
+  static constexpr int kColumns = 8, kRows = 4, kLanes = 8;
   static constexpr int kThreads = Dim / kRows * kLanes, kCtasPerChain = Dim / kColumns;
   static constexpr int kRuns = Dim / (4 * kLanes);  // Of 4 depths, for each lane.
-  static_assert(kRows * kColumns == 2 * kLanes, "Each lane ends up with a pair of sums.");
+  static_assert(kRows * kColumns == 4 * kLanes, "Each lane ends up with four sums.");
 
   // Each head has the chain of its states, and may have a second: of the gradients, or of the row's M.
   JFA_HOST_DEVICE static int chains(const Params& p) { return p.d_out || p.transition ? 2 : 1; }
@@ -28,26 +28,26 @@ struct Chain {
     const int steps = borders.summaries();
     if (steps == 0) return;
 
-    // This thread's pair of entries.
-    const int lane = threadIdx.x % kLanes, row = threadIdx.x / kLanes * kRows + 2 * lane / kColumns;
-    const int column = 2 * lane % kColumns,
+    // This thread's four entries.
+    const int lane = threadIdx.x % kLanes, row = threadIdx.x / kLanes * kRows + 4 * lane / kColumns;
+    const int column = 4 * lane % kColumns,
               entry = row * Dim + blockIdx.x % kCtasPerChain * kColumns + column;
-    const auto pair_of = [&](float* state) { return reinterpret_cast<float2*>(state + entry); };
+    const auto own_in = [&](float* state) { return reinterpret_cast<float4*>(state + entry); };
 
-    float2 pair = *pair_of(is_transition ? borders.transition(0) : borders.left_by(0));
-    Share next;
+    float4 own = *own_in(is_transition ? borders.transition(0) : borders.left_by(0));
+    Blocks next;
     if (steps > 1) next.load(borders.transition(1), borders.is_reverse());
     for (int step = 1; step < steps; ++step) {
-      const Share share = next;
-      const float2 own = is_transition ? float2{} : *pair_of(borders.left_by(step));
-      next.load(borders.transition(smaller(step + 1, steps - 1)), borders.is_reverse());
-      columns[step % 2].pair(row, column) = pair;
+      const Blocks blocks = borders.is_reverse() ? next.transposed() : next;
+      const float4 z = is_transition ? float4{} : *own_in(borders.left_by(step));
+      if (step + 1 < steps) next.load(borders.transition(step + 1), borders.is_reverse());
+      columns[step % 2].at(row, column) = own;
       __syncthreads();
-      pair = share.times(columns[step % 2]);
-      pair.x += own.x, pair.y += own.y;
-      if (!is_transition) *pair_of(borders.left_by(step)) = pair;
+      own = blocks.times(columns[step % 2]);
+      own.x += z.x, own.y += z.y, own.z += z.z, own.w += z.w;
+      if (!is_transition) *own_in(borders.left_by(step)) = own;
     }
-    if (is_transition) *pair_of(borders.at(p.transition, borders.head)) = pair;
+    if (is_transition) *own_in(borders.at(p.transition, borders.head)) = own;
   }
 
  private:
@@ -55,62 +55,60 @@ struct Chain {
   struct Columns {
     float4 quads[kRuns][4][kColumns / 4][kLanes];
 
-    __device__ float2& pair(int row, int column) {
-      float4& quad = quads[row / (4 * kLanes)][row % 4][column / 4][row / 4 % kLanes];
-      return reinterpret_cast<float2*>(&quad)[column % 4 / 2];
+    __device__ float4& at(int row, int column) {
+      return quads[row / (4 * kLanes)][row % 4][column / 4][row / 4 % kLanes];
     }
   };
 
-  // A thread's share of M, or of its transpose.
-  struct Share {
-    float entries[kRuns][4][kRows];
+  // A thread's blocks of M: its four rows by the four depths of each run.
+  struct Blocks {
+    float entries[kRuns][4][4];
 
-    __device__ __forceinline__ void load(const float* matrix, bool is_transposed) {
+    // For the transpose of M, each block is read from its mirror's place, and is then still to be transposed.
+    __device__ __forceinline__ void load(const float* matrix, bool is_mirrored) {
       const int row = threadIdx.x / kLanes * kRows;
 #pragma unroll
-      for (int run = 0; run < kRuns; ++run) {
-        const int depth = 4 * (kLanes * run + threadIdx.x % kLanes);
-        auto& to = entries[run];
-        if (is_transposed) {
-#pragma unroll
-          for (int i = 0; i < 4; ++i) {
-            const float2 two = reinterpret_cast<const float2&>(matrix[(depth + i) * Dim + row]);
-            to[i][0] = two.x, to[i][1] = two.y;
-          }
-        } else {
-#pragma unroll
-          for (int r = 0; r < kRows; ++r) {
-            const float4 four = reinterpret_cast<const float4&>(matrix[(row + r) * Dim + depth]);
-            to[0][r] = four.x, to[1][r] = four.y, to[2][r] = four.z, to[3][r] = four.w;
-          }
-        }
+      for (int n = 0; n < 4 * kRuns; ++n) {
+        const int depth = 4 * (kLanes * (n / 4) + threadIdx.x % kLanes);
+        const int corner = is_mirrored ? depth * Dim + row : row * Dim + depth;
+        const float4 four = reinterpret_cast<const float4&>(matrix[corner + n % 4 * Dim]);
+        float (&to)[4] = entries[n / 4][n % 4];
+        to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
       }
     }
 
-    // This thread's pair of the product.
-    __device__ __forceinline__ float2 times(const Columns& columns) const {
+    __device__ __forceinline__ Blocks transposed() const {
+      Blocks result;
+#pragma unroll
+      for (int n = 0; n < 16 * kRuns; ++n)
+        result.entries[n / 16][n / 4 % 4][n % 4] = entries[n / 16][n % 4][n / 4 % 4];
+      return result;
+    }
+
+    // This thread's four entries of the product.
+    __device__ __forceinline__ float4 times(const Columns& columns) const {
       float sums[kRows * kColumns] = {};
 #pragma unroll
       for (int depth = 0; depth < 4 * kRuns; ++depth) {
 #pragma unroll
         for (int n = 0; n < kRows * kColumns; n += 4) {
-          const float m = entries[depth / 4][depth % 4][n / kColumns];
+          const float m = entries[depth / 4][n / kColumns][depth % 4];
           const float4 x = columns.quads[depth / 4][depth % 4][n % kColumns / 4][threadIdx.x % kLanes];
           sums[n] += m * x.x, sums[n + 1] += m * x.y, sums[n + 2] += m * x.z, sums[n + 3] += m * x.w;
         }
       }
       // At each step a lane hands over half of its sums.
 #pragma unroll
-      for (int kept = kLanes; kept > 1; kept /= 2) {
-        const bool upper = threadIdx.x & kept / 2;
+      for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+        const bool upper = threadIdx.x & distance;
 #pragma unroll
-        for (int n = 0; n < kLanes; ++n) {
-          if (n >= kept) continue;
-          const float low = sums[n], high = sums[kept + n];
-          sums[n] = (upper ? high : low) + __shfl_xor_sync(kWholeWarp, upper ? low : high, kept / 2);
+        for (int n = 0; n < 2 * kLanes; ++n) {
+          if (n >= 4 * distance) continue;
+          const float low = sums[n], high = sums[4 * distance + n];
+          sums[n] = (upper ? high : low) + __shfl_xor_sync(kWholeWarp, upper ? low : high, distance);
         }
       }
-      return {sums[0], sums[1]};
+      return {sums[0], sums[1], sums[2], sums[3]};
     }
   };
 };
