@@ -34,6 +34,9 @@ enum Matrix {
   kMatrices
 };
 
+// Which pieces of a row a launch takes. The first is the one at which a scan in its direction starts.
+enum class Share { kAll, kFirst, kRest };
+
 struct Params {
   int batch, heads, key_heads, length;
   int group;       // heads / key_heads. Head h reads head h / group of q and k.
@@ -47,8 +50,9 @@ struct Params {
   float* matrices;             // Workspace, [B, H, chunks, kMatrices, C, C].
 
   // How a row is cut. The scans read these through pieces.h.
-  bool only_summarises;         // The whole row, for a sequence that is split over devices.
-  int pieces;                   // In a row.
+  bool only_summarises;  // The whole row, for a sequence that is split over devices.
+  int pieces;            // In a row.
+  Share share;
   int segments;                 // Those with states of their own, or 0.
   const int32_t* segment_ends;  // [B, key_heads, segments]
   float* after_piece;           // Workspace, [B, H, pieces, D, D]: the state.

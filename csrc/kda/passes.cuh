@@ -1,20 +1,38 @@
 // The order of the kernels in each pass, for every family. `Kernels` has these static members:
 //
 //   kDim
-//   matrices(p, stream)       the matrices of every chunk
-//   scan<Kind>(p, stream)     one scan of every piece
-//   gradients(p, stream)      all gradients but the initial state's; the backward pass alone needs it
+//   kOverlaps                 whether a summary of Share::kRest runs beside the scan of Share::kFirst before
+//   it matrices(p, stream)       the matrices of every chunk scan<Kind>(p, stream)     one scan of every
+//   piece gradients(p, stream)      all gradients but the initial state's; the backward pass alone needs it
 #pragma once
 
 #include "kda/chain.cuh"
 
 namespace jfa::kda {
 
+// `p` for the launches that follow the matrices.
 template <class Kernels>
-cudaError_t run_forward(const Params& p, cudaStream_t stream) {
+Params with_share(Params p) {
+  p.share = Kernels::kOverlaps && can_scan_first_early(p) ? Share::kRest : Share::kAll;
+  return p;
+}
+
+template <class Kernels, ScanKind Summary, ScanKind Scan>
+cudaError_t summarise(const Params& p, cudaStream_t stream) {
+  if (p.share == Share::kRest) {
+    Params first = p;
+    first.share = Share::kFirst;
+    JFA_RETURN_IF_ERROR(Kernels::template scan<Scan>(first, stream));
+  }
+  return Kernels::template scan<Summary>(p, stream);
+}
+
+template <class Kernels>
+cudaError_t run_forward(Params p, cudaStream_t stream) {
   JFA_RETURN_IF_ERROR(Kernels::matrices(p, stream));
+  p = with_share<Kernels>(p);
   if (has_summaries(p)) {
-    JFA_RETURN_IF_ERROR(Kernels::template scan<ScanKind::kSummary>(p, stream));
+    JFA_RETURN_IF_ERROR(summarise<Kernels, ScanKind::kSummary, ScanKind::kForward>(p, stream));
     JFA_RETURN_IF_ERROR(launch_chain<Kernels>(p, stream));
   }
   return p.only_summarises ? cudaSuccess : Kernels::template scan<ScanKind::kForward>(p, stream);
@@ -22,11 +40,12 @@ cudaError_t run_forward(const Params& p, cudaStream_t stream) {
 
 // It computes the states again, so the forward pass saves nothing.
 template <class Kernels>
-cudaError_t run_backward(const Params& p, cudaStream_t stream) {
+cudaError_t run_backward(Params p, cudaStream_t stream) {
   JFA_RETURN_IF_ERROR(Kernels::matrices(p, stream));
+  p = with_share<Kernels>(p);
   if (has_summaries(p)) {
-    JFA_RETURN_IF_ERROR(Kernels::template scan<ScanKind::kSummary>(p, stream));
-    JFA_RETURN_IF_ERROR(Kernels::template scan<ScanKind::kReverseSummary>(p, stream));
+    JFA_RETURN_IF_ERROR(summarise<Kernels, ScanKind::kSummary, ScanKind::kReplay>(p, stream));
+    JFA_RETURN_IF_ERROR(summarise<Kernels, ScanKind::kReverseSummary, ScanKind::kReverse>(p, stream));
     JFA_RETURN_IF_ERROR(launch_chain<Kernels>(p, stream));
   }
   if (p.only_summarises) return cudaSuccess;

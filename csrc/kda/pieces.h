@@ -8,7 +8,8 @@
 //   2. Chain the summaries.         chain.cuh
 //   3. Scan all pieces.             scan_piece()
 //
-// A row's first piece is summarised from its true state and needs no M, and its last needs no summary.
+// A row's first piece is summarised from its true state and needs no M, and its last needs no summary. Where
+// two kernels can run side by side, the first piece is scanned during step 1 instead, and left out of step 3.
 // Segments with states of their own are pieces too, and take the third step alone.
 #pragma once
 
@@ -40,6 +41,11 @@ struct Piece {
 
 JFA_HOST_DEVICE bool has_summaries(const Params& p) {
   return p.only_summarises || (p.pieces > 1 && p.segments == 0);
+}
+
+// For a family whose kernels can overlap.
+JFA_HOST_DEVICE bool can_scan_first_early(const Params& p) {
+  return has_summaries(p) && !p.only_summarises && p.pieces > 2;
 }
 
 // The first token of piece n, for n up to `pieces`. With segments, the last piece has the tokens after them.
@@ -96,7 +102,7 @@ struct Borders {
 JFA_HOST_DEVICE Piece tokens_of_piece(const Params& p, int index) {
   const int n = index % p.pieces, head = index / p.pieces % p.heads, batch = index / p.pieces / p.heads;
   const int begin = piece_start(p, batch, head, n);
-  return {batch, head, begin, larger(begin, piece_start(p, batch, head, n + 1))};
+  return {batch, head, begin, larger(begin, piece_start(p, batch, head, n + 1)), nullptr, nullptr, nullptr};
 }
 
 // A summary scans the values only if it has a `last`, and the identity only if it has a `transition`.
@@ -106,6 +112,7 @@ JFA_HOST_DEVICE Piece summary_piece(const Params& p, int index, Direction direct
   const int step = borders.piece_at(index % p.pieces);
   Piece piece = tokens_of_piece(p, index);
   if (step == 0) piece.first = borders.given(borders.head);
+  if (step == 0 && p.share == Share::kRest) return piece;
   if (step < borders.summaries()) piece.last = borders.left_by(step);
   if (direction == Direction::kForward && (p.only_summarises || (step > 0 && step < p.pieces - 1)))
     piece.transition = borders.transition(step);
@@ -117,9 +124,11 @@ JFA_HOST_DEVICE Piece scan_piece(const Params& p, int index, Direction direction
   const Borders<Dim> borders{p, index / p.pieces, direction};
   const int n = index % p.pieces, step = borders.piece_at(n);
   Piece piece = tokens_of_piece(p, index);
-  if (p.segments == 0) {
+  if (p.share == (step == 0 ? Share::kRest : Share::kFirst)) {
+    piece.end = piece.begin;
+  } else if (p.segments == 0) {
     piece.first = step == 0 ? borders.given(borders.head) : borders.left_by(step - 1);
-    if (step == p.pieces - 1) piece.last = borders.result(borders.head);
+    if (step == p.pieces - 1 || p.share == Share::kFirst) piece.last = borders.left_by(step);
   } else if (n < p.segments) {
     const int64_t segment = (int64_t{piece.batch} * p.segments + n) * p.heads + piece.head;
     piece.first = borders.given(segment), piece.last = borders.result(segment);

@@ -23,8 +23,10 @@ void check_head_dim(int64_t dim) {
     fail(text + "; expected it padded to a row's key_dim");
 }
 
-// How many pieces the GPU scans at once. An SM holds one CTA, which takes 64 columns of a state.
-inline int scan_slots(int dim, Gpu gpu) { return larger(gpu.multiprocessors * 64 / dim, 1); }
+// An SM holds one CTA of a scan, which takes 64 columns of a state.
+inline Scanner scanner_of(Family family, int dim, Gpu gpu) {
+  return {larger(gpu.multiprocessors * 64 / dim, 1), family == Family::kSm90};
+}
 
 inline std::vector<Plan> plan_decode(const Params& p, DType dtype, int dim, Gpu gpu) {
   std::vector<Plan> plans;
@@ -39,11 +41,10 @@ inline std::vector<Plan> plan_decode(const Params& p, DType dtype, int dim, Gpu 
 template <Pass Which>
 std::vector<Plan> plan_pass(Params p, DType dtype, int dim, Gpu gpu) {
   std::vector<Plan> plans = Which == Pass::kForward ? plan_decode(p, dtype, dim, gpu) : std::vector<Plan>();
-  const std::vector<int> counts = piece_counts(p, scan_slots(dim, gpu));
   for (Family family : families(gpu.capability)) {
     for (const auto& row : table<Row<Which>>()) {
       if (row.family != family || row.dtype != dtype || row.key_dim != dim) continue;
-      for (int pieces : counts) {
+      for (int pieces : piece_counts(p, scanner_of(family, dim, gpu))) {
         p.pieces = pieces;
         const int64_t bytes = count_bytes<Workspace>(p, dim, Which, row.family);
         plans.push_back({row.name, {{"pieces", pieces}}, gpu.multiprocessors, bytes});

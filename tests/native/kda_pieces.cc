@@ -48,7 +48,7 @@ struct Rows {
   }
 };
 
-static void check(Params p, Direction direction) {
+static void check(Params p, Direction direction, bool overlaps) {
   const int heads = p.batch * p.heads, states = heads * jfa::larger(p.segments, 1);
   const Floats given = draw(states, {-5, 7});
   Floats results(states, 1e9), summaries(heads * p.pieces, 1e9), transitions = summaries;
@@ -60,6 +60,13 @@ static void check(Params p, Direction direction) {
   }
 
   const Rows rows{p, direction};
+  Floats seen(rows.m.size()), expected = seen;
+  if (overlaps && can_scan_first_early(p)) {
+    p.share = Share::kFirst;
+    for (int index = 0; index < heads * p.pieces; ++index)
+      rows.run(scan_piece<1>(p, index, direction), &seen);
+    p.share = Share::kRest;
+  }
   for (int index = 0; has_summaries(p) && index < heads * p.pieces; ++index) {
     const Piece forward = summary_piece<1>(p, index, Direction::kForward);
     if (forward.transition) *forward.transition = rows.scan(forward, 1, false);
@@ -70,7 +77,6 @@ static void check(Params p, Direction direction) {
     for (int step = 1; step < borders.summaries(); ++step)
       *borders.left_by(step) += *borders.transition(step) * *borders.left_by(step - 1);
   }
-  Floats seen(rows.m.size()), expected = seen;
   for (int index = 0; !p.only_summarises && index < heads * p.pieces; ++index) {
     const Piece piece = scan_piece<1>(p, index, direction);
     require(piece.begin % kPieceAlignment == 0, "a piece starts inside a chunk");
@@ -110,9 +116,10 @@ int main() {
       }
       p.segment_ends = ends.data();
     }
-    for (int pieces : piece_counts(p, up_to(132))) {
+    const bool overlaps = trial % 2;
+    for (int pieces : piece_counts(p, {up_to(132), overlaps})) {
       p.pieces = pieces;
-      check(p, Direction::kForward), check(p, Direction::kReverse);
+      check(p, Direction::kForward, overlaps), check(p, Direction::kReverse, overlaps);
     }
 
     // No value of an end may take a piece outside its row.

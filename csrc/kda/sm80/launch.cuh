@@ -24,6 +24,7 @@ cudaError_t launch_body(const Params& p, int ctas_per_head, cudaStream_t stream)
 template <class Config>
 struct Kernels {
   static constexpr int kDim = Config::kDim;
+  static constexpr bool kOverlaps = false;
 
   static cudaError_t matrices(const Params& p, cudaStream_t stream) {
     return launch_body<Matrices<Config>>(p, p.chunks(), stream);

@@ -1,6 +1,8 @@
 // How the Hopper kernels are launched.
 #pragma once
 
+#include <cutlass/arch/grid_dependency_control.h>
+
 #include "kda/passes.cuh"
 #include "kda/sm90/gradients.cuh"
 #include "kda/sm90/matrices.cuh"
@@ -11,14 +13,19 @@ namespace jfa::kda::sm90 {
 
 template <class Body, class Arguments>
 __global__ void __launch_bounds__(Body::kThreads, Body::kMinCtas) kda_kernel(const __grid_constant__ Arguments p) {
+  constexpr bool kScans = std::is_same_v<Arguments, ScanParams>;
+  if (kScans && p.share == Share::kFirst) cutlass::arch::launch_dependent_grids();
   Body::run(p);
+  // A summary does not end before the scan beside it. Any CTA but the last would keep its SM from others.
+  if (kScans && p.share == Share::kRest && blockIdx.x == gridDim.x - 1)
+    cutlass::arch::wait_on_dependent_grids();
 }
 
 template <class Body, class Arguments>
-cudaError_t launch_body(const Arguments& p, int ctas_per_head, cudaStream_t stream) {
+cudaError_t launch_body(const Arguments& p, int ctas_per_head, cudaStream_t stream, bool overlaps = false) {
   constexpr size_t kBytes = sizeof(typename Body::Shared), kReservedBytes = 1024;
   static_assert(Body::kMinCtas * (kBytes + kReservedBytes) <= kMaxSharedBytes + kReservedBytes);
-  const LaunchShape shape{p.batch * p.heads * ctas_per_head, Body::kThreads, kBytes};
+  const LaunchShape shape{p.batch * p.heads * ctas_per_head, Body::kThreads, kBytes, overlaps};
   return launch(kda_kernel<Body, Arguments>, shape, stream, p);
 }
 
@@ -37,6 +44,7 @@ template <class Entry>
 struct Kernels {
   using C = Config<Entry>;
   static constexpr int kDim = C::kDim;
+  static constexpr bool kOverlaps = true;
 
   static cudaError_t matrices(const Params& p, cudaStream_t stream) {
     return p.one_decay ? launch_body<Matrices<C, true>>(p, pairs(p), stream)
@@ -56,7 +64,8 @@ struct Kernels {
     };
     JFA_RETURN_IF_ERROR(map_values(arguments.values_map, Body::kReverse ? p.d_out : p.v));
     JFA_RETURN_IF_ERROR(map_values(arguments.results_map, Body::kReverse ? p.d_v : p.out));
-    return launch_body<Body>(arguments, p.pieces * Body::kCtasPerPiece, stream);
+    const bool overlaps = p.share == Share::kRest && (Which == ScanKind::kSummary || !kSaves);
+    return launch_body<Body>(arguments, p.pieces * Body::kCtasPerPiece, stream, overlaps);
   }
 
   static cudaError_t gradients(const Params& p, cudaStream_t stream) {
