@@ -4,14 +4,39 @@
 # Neither has room for a dimension above 128.
 set(options --ftz=true)
 
+kernel_table(kda_forward sm90 ROW kda::ForwardRow HEADER kda/sm90/launch.cuh
+  LAUNCH kda::sm90::launch_forward OPTIONS ${options} FILE all NAME d@key_dim@ ROWS
+  "dtype   key_dim"
+  "16-bit   64"
+  "16-bit  128")
+
+kernel_table(kda_backward sm90 ROW kda::BackwardRow HEADER kda/sm90/launch.cuh
+  LAUNCH kda::sm90::launch_backward OPTIONS ${options} FILE all NAME d@key_dim@ ROWS
+  "dtype   key_dim"
+  "16-bit   64"
+  "16-bit  128")
+
 kernel_table(kda_forward sm80 ALSO_FOR_HOPPER ROW kda::ForwardRow HEADER kda/sm80/launch.cuh
   LAUNCH kda::sm80::launch_forward OPTIONS ${options} NAME d@key_dim@ ROWS
   "dtype   key_dim"
   "16-bit   64"
   "16-bit  128")
 
-kernel_table(kda_backward sm80 ALSO_FOR_HOPPER ROW kda::BackwardRow HEADER kda/sm80/launch_backward.cuh
-  LAUNCH kda::sm80::launch_backward OPTIONS ${options} NAME d@key_dim@ ROWS
+kernel_table(kda_backward sm80 ALSO_FOR_HOPPER ROW kda::BackwardRow HEADER kda/sm80/launch.cuh
+  LAUNCH kda::sm80::launch_backward OPTIONS ${options} FILE d@key_dim@ NAME d@key_dim@ ROWS
   "dtype   key_dim"
   "16-bit   64"
   "16-bit  128")
+
+kernel_table(kda_decode sm80 ALSO_FOR_HOPPER ROW kda::DecodeRow HEADER kda/sm80/decode.cuh
+  LAUNCH kda::sm80::launch_decode OPTIONS ${options} FILE all NAME d@key_dim@/@cta_values@ ROWS
+  "dtype   key_dim  cta_values  max_tokens"
+  "16-bit   64       64         16"
+  "16-bit  128      128         16"
+  "16-bit  128       64         16"
+  "16-bit  128       32         16")
+
+kernel_table(kda_convolution sm80 ALSO_FOR_HOPPER ROW kda::ConvolutionRow HEADER kda/layer/convolution.cuh
+  LAUNCH kda::launch_convolution OPTIONS ${options} FILE all NAME @taps@ ROWS
+  "dtype   taps"
+  "16-bit  4")

@@ -19,4 +19,20 @@ struct Row {
 using ForwardRow = Row<Pass::kForward>;
 using BackwardRow = Row<Pass::kBackward>;
 
+// The forward pass over a few tokens, in one kernel.
+struct DecodeRow {
+  Family family;
+  DType dtype;
+  int key_dim;
+  int cta_values;  // The columns of a state that one CTA takes.
+  int max_tokens;
+};
+
+// Both passes of the layer's convolution.
+struct ConvolutionRow {
+  Family family;
+  DType dtype;
+  int taps;
+};
+
 }  // namespace jfa::kda

@@ -14,8 +14,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from .._ops.kda.convolution import unit
 from ..nnx import KimiDeltaAttention
 from ..nnx._kda import MakeLinear
+from . import _mesh
 from ._config import ModelConfig, field
 from ._layers import Decoding, Mixer, Runtime, SelfAttention, SwiGLU, rotary_frequencies
 
@@ -137,6 +139,8 @@ class SNKDAConfig(SKDAConfig):
 class NormalizedAttention(KimiDeltaAttention):
     """Bounds the step by unit keys, by dividing beta (unless `beta_norm_eps` is None), or by both."""
 
+    _unit_qk = False
+
     def __init__(self, use_qk_l2norm: bool, beta_norm_eps: float | None, **options: Any) -> None:
         super().__init__(**options)
         self.use_qk_l2norm = use_qk_l2norm
@@ -146,7 +150,7 @@ class NormalizedAttention(KimiDeltaAttention):
         self, q: jax.Array, k: jax.Array, beta: jax.Array
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         if self.use_qk_l2norm:
-            q, k, beta = super()._bound_step(q, k, beta)
+            q, k = unit(q), unit(k)
         if self.beta_norm_eps is not None:  # By the key that the operator gets, or the step could pass 2.
             beta /= jnp.maximum(jnp.sum(k * k, -1), self.beta_norm_eps)
         return q, k, beta
@@ -201,6 +205,12 @@ class DeltaMixer(Mixer):
         self.kda = delta_attention
 
     def __call__(self, x: jax.Array, segment_ids: jax.Array | None, decode: Decoding | None) -> jax.Array:
+        if decode is None and _mesh.splits("sequence") and _mesh.divides(x):
+
+            def on_shard(kda: KimiDeltaAttention, x: jax.Array, segment_ids: jax.Array | None) -> jax.Array:
+                return kda(x, segment_ids=segment_ids, axis_name="sequence")
+
+            return _mesh.on_each_device(on_shard, self.kda, x, segment_ids)
         if decode is None or decode.lengths is None:
             return self.kda(x, segment_ids=segment_ids, decode=decode is not None)
         # The padding moves in front of each row, as zeros. Those give q = k = v = 0, which leaves the state
