@@ -28,13 +28,12 @@ kernel_table(kda_backward sm80 ALSO_FOR_HOPPER ROW kda::BackwardRow HEADER kda/s
   "16-bit   64"
   "16-bit  128")
 
+# From about 13 tokens on, arithmetic outweighs the state's traffic, and the chunks' kernels are faster.
 kernel_table(kda_decode sm80 ALSO_FOR_HOPPER ROW kda::DecodeRow HEADER kda/sm80/decode.cuh
-  LAUNCH kda::sm80::launch_decode OPTIONS ${options} FILE all NAME d@key_dim@/@cta_values@ ROWS
+  LAUNCH kda::sm80::launch_decode OPTIONS ${options} FILE all NAME d@key_dim@ ROWS
   "dtype   key_dim  cta_values  max_tokens"
-  "16-bit   64       64         16"
-  "16-bit  128      128         16"
-  "16-bit  128       64         16"
-  "16-bit  128       32         16")
+  "16-bit   64      64          12"
+  "16-bit  128      64          12")
 
 kernel_table(kda_convolution sm80 ALSO_FOR_HOPPER ROW kda::ConvolutionRow HEADER kda/layer/convolution.cuh
   LAUNCH kda::launch_convolution OPTIONS ${options} FILE all NAME @taps@ ROWS

@@ -19,7 +19,7 @@ def assert_in_float32(results, inputs, ids):
     assert_within_bounds(dict(zip(RESULTS, results, strict=True)), {name: expected[name] for name in RESULTS})
 
 
-@pytest.mark.parametrize(("length", "operation"), [(1, "decode"), (16, "decode"), (17, "forward")])
+@pytest.mark.parametrize(("length", "operation"), [(1, "decode"), (12, "decode"), (13, "forward")])
 def test_the_planner_decodes_a_few_tokens_in_place(pretend, lower_for_cuda, length, operation):
     inputs, ids = draw(dtype=jnp.bfloat16, shape=(2, length, 2, 64), value_dim=64)
     assert ("output_operand_alias" in lower_for_cuda(chunked_by(None), *inputs, ids)) == (
@@ -31,7 +31,7 @@ def test_the_planner_decodes_a_few_tokens_in_place(pretend, lower_for_cuda, leng
 
 
 @pytest.mark.parametrize(
-    ("length", "options"), [(1, {}), (3, {"group": 2, "one_decay": True}), (16, {})], ids=["1", "3", "16"]
+    ("length", "options"), [(1, {}), (3, {"group": 2, "one_decay": True}), (12, {})], ids=["1", "3", "12"]
 )
 def test_a_few_tokens_have_the_precision_of_float32(kernels, length, options):
     run = jax.jit(chunked_by(kernels))

@@ -43,7 +43,7 @@ struct Decode {
 #pragma unroll
     for (int i = 0; i < kChannels; ++i) {
       const float4* from = reinterpret_cast<const float4*>(p.initial_state + offset + i * kDim);
-      state[i] = p.initial_state ? __ldcs(from) : float4{};
+      state[i] = p.initial_state ? *from : float4{};
     }
     load_tokens(p, tokens);
     __syncthreads();
@@ -74,7 +74,7 @@ struct Decode {
 
 #pragma unroll
     for (int i = 0; i < kChannels; ++i) {
-      __stcs(reinterpret_cast<float4*>(p.final_state + offset + i * kDim), state[i]);
+      __stwb(reinterpret_cast<float4*>(p.final_state + offset + i * kDim), state[i]);
     }
     __syncthreads();
     store_out(p, p.length - 1, sums[(p.length - 1) % 2]);
