@@ -57,7 +57,7 @@ def draw(
         k, g = np.broadcast_to(k[:, :1], shape), g * 1e-3
         beta = (1 if case == "repeated keys" else 1.9) - beta * 1e-3
     elif case == "long memory":  # Every piece of a row passes most of its state on.
-        g, beta = g * 1e-3, beta * key_dim / length
+        g, beta = g * 1e-3, beta * min(key_dim / length, 1)
     elif case == "steep":
         g = g * 300
     elif case == "constant -30":
