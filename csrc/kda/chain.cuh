@@ -2,6 +2,8 @@
 // pieces.h. Columns are independent, so a CTA takes a few of them through all the pieces of one head.
 #pragma once
 
+#include <cute/arch/copy.hpp>
+
 #include "arch/fragment.cuh"
 #include "kda/pieces.h"
 #include "runtime/launch.h"
@@ -12,42 +14,58 @@ template <int Dim>
 struct Chain {
   // A thread multiplies four rows of M, and shares their depth with 7 other lanes.
   static constexpr int kColumns = 8, kRows = 4, kLanes = 8;
-  static constexpr int kThreads = Dim / kRows * kLanes, kCtasPerChain = Dim / kColumns;
+  static constexpr int kThreads = Dim / kRows * kLanes;
+  static constexpr int kMostGroups = 4;             // Of kColumns, in a CTA.
   static constexpr int kRuns = Dim / (4 * kLanes);  // Of 4 depths, for each lane.
   static_assert(kRows * kColumns == 4 * kLanes, "Each lane ends up with four sums.");
 
   // Each head has the chain of its states, and may have a second: of the gradients, or of the row's M.
   JFA_HOST_DEVICE static int chains(const Params& p) { return p.d_out || p.transition ? 2 : 1; }
 
-  __device__ static void run(const Params& p) {
-    __shared__ Columns columns[2];
-    const int chain = blockIdx.x / kCtasPerChain;
+  __device__ static void run(const Params& p, int groups) {
+    __shared__ Columns columns[2][kMostGroups];
+    const int ctas = Dim / kColumns / groups, chain = blockIdx.x / ctas, part = blockIdx.x % ctas;
     const bool is_second = chain % chains(p), is_transition = is_second && p.transition;
     const Borders<Dim> borders{p, chain / chains(p),
                                is_second && p.d_out ? Direction::kReverse : Direction::kForward};
     const int steps = borders.summaries();
     if (steps == 0) return;
 
-    // This thread's four entries.
-    const int lane = threadIdx.x % kLanes, row = threadIdx.x / kLanes * kRows + 4 * lane / kColumns;
-    const int column = 4 * lane % kColumns,
-              entry = row * Dim + blockIdx.x % kCtasPerChain * kColumns + column;
-    const auto own_in = [&](float* state) { return reinterpret_cast<float4*>(state + entry); };
+    // The scans' traffic has pushed most summaries out of L2. Each CTA fetches a share, in lines of 32
+    // entries.
+    const int lines = Dim * Dim / 32 / ctas;
+    for (int n = lines + threadIdx.x; n < steps * lines; n += kThreads) {
+      const int entry = 32 * (part * lines + n % lines);
+      cute::prefetch(borders.transition(n / lines) + entry),
+          cute::prefetch(borders.left_by(n / lines) + entry);
+    }
 
-    float4 own = *own_in(is_transition ? borders.transition(0) : borders.left_by(0));
+    // This thread's four entries of each group.
+    const int lane = threadIdx.x % kLanes, row = threadIdx.x / kLanes * kRows + 4 * lane / kColumns;
+    const int column = 4 * lane % kColumns;
+    const auto own_in = [&](float* state, int group) {
+      return reinterpret_cast<float4*>(state + row * Dim + (part * groups + group) * kColumns + column);
+    };
+    float* row_transition = borders.at(p.transition, borders.head);
+
     Blocks next;
     if (steps > 1) next.load(borders.transition(1), borders.is_reverse());
+    for (int group = 0; group < groups; ++group) {
+      const float4 own = *own_in(is_transition ? borders.transition(0) : borders.left_by(0), group);
+      columns[0][group].at(row, column) = own;
+      if (is_transition) *own_in(row_transition, group) = own;
+    }
     for (int step = 1; step < steps; ++step) {
       const Blocks blocks = borders.is_reverse() ? next.transposed() : next;
-      const float4 z = is_transition ? float4{} : *own_in(borders.left_by(step));
       if (step + 1 < steps) next.load(borders.transition(step + 1), borders.is_reverse());
-      columns[step % 2].at(row, column) = own;
       __syncthreads();
-      own = blocks.times(columns[step % 2]);
-      own.x += z.x, own.y += z.y, own.z += z.z, own.w += z.w;
-      if (!is_transition) *own_in(borders.left_by(step)) = own;
+#pragma unroll 1
+      for (int group = 0; group < groups; ++group) {
+        float4* result = own_in(is_transition ? row_transition : borders.left_by(step), group);
+        const float4 z = is_transition ? float4{} : *result, x = blocks.times(columns[(step - 1) % 2][group]);
+        *result = columns[step % 2][group].at(row, column) = {x.x + z.x, x.y + z.y, x.z + z.z, x.w + z.w};
+      }
     }
-    if (is_transition) *own_in(borders.at(p.transition, borders.head)) = own;
   }
 
  private:
@@ -116,16 +134,20 @@ struct Chain {
 // Static, since each family compiles it for its own GPUs.
 template <int Dim>
 static __global__ void __launch_bounds__(Chain<Dim>::kThreads)
-    chain_kernel(const __grid_constant__ Params p) {
-  Chain<Dim>::run(p);
+    chain_kernel(const __grid_constant__ Params p, int groups) {
+  Chain<Dim>::run(p, groups);
 }
 
 template <class Kernels>
 cudaError_t launch_chain(const Params& p, cudaStream_t stream) {
   using C = Chain<Kernels::kDim>;
   if (p.pieces <= 2 && !p.only_summarises) return cudaSuccess;  // The one summary is a true state.
-  const int ctas = p.batch * p.heads * C::chains(p) * C::kCtasPerChain;
-  return launch(chain_kernel<Kernels::kDim>, {ctas, C::kThreads}, stream, p);
+  // Each CTA reads all of every M, so they are no more than fill a large GPU.
+  constexpr int kEnoughCtas = 128;
+  const int all_groups = p.batch * p.heads * C::chains(p) * (Kernels::kDim / C::kColumns);
+  int groups = 1;
+  while (groups < C::kMostGroups && all_groups / groups > kEnoughCtas) groups *= 2;
+  return launch(chain_kernel<Kernels::kDim>, {all_groups / groups, C::kThreads}, stream, p, groups);
 }
 
 }  // namespace jfa::kda

@@ -1,9 +1,10 @@
 // The order of the kernels in each pass, for every family. `Kernels` has these static members:
 //
 //   kDim
-//   kOverlaps                 whether a summary of Share::kRest runs beside the scan of Share::kFirst before
-//   it matrices(p, stream)       the matrices of every chunk scan<Kind>(p, stream)     one scan of every
-//   piece gradients(p, stream)      all gradients but the initial state's; the backward pass alone needs it
+//   kOverlaps                 whether a summary can run beside the scan that was launched before it
+//   matrices(p, stream)       the matrices of every chunk
+//   scan<Kind>(p, stream)     one scan of the pieces in p.share
+//   gradients(p, stream)      all gradients but the initial state's; the backward pass alone needs it
 #pragma once
 
 #include "kda/chain.cuh"
