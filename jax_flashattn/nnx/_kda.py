@@ -207,9 +207,10 @@ class KimiDeltaAttention(nnx.Module):
         )
 
         decay_logits, beta_logits = self._gate_logits(x, k, v, positions)
-        rate = jnp.exp(self.a_log[...])
-        rate = rate[None, None] if self.decay_per_head else rate[None, None, :, None]
-        g = -rate * jax.nn.softplus(decay_logits.astype(jnp.float32) + self.dt_bias[...][None, None])
+        # With the bias's shape, both gradients are sums over the same axes, which XLA takes in one pass.
+        bias = self.dt_bias[...]
+        a_log = jax.lax.broadcast_in_dim(self.a_log[...], bias.shape, (0,))
+        g = _log_decay(a_log[None, None], decay_logits.astype(jnp.float32) + bias[None, None])
         beta = (2 if self.allow_neg_eigval else 1) * jax.nn.sigmoid(beta_logits.astype(jnp.float32))
         q, k, beta = self._bound_step(q, k, beta)
         return q.astype(dtype), k.astype(dtype), v.astype(dtype), g, beta
@@ -265,3 +266,17 @@ class KimiDeltaAttention(nnx.Module):
         if (rows := self.cached_state.shape[0]) != batch:
             raise ValueError(f"x has {batch} rows; expected {rows}, as given to init_cache")
         return self.cached_state, self.cached_conv_inputs, self.cache_index
+
+
+@jax.custom_jvp
+def _log_decay(a_log: jax.Array, logits: jax.Array) -> jax.Array:
+    return -jnp.exp(a_log) * jax.nn.softplus(logits)
+
+
+@_log_decay.defjvp
+def _log_decay_jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    """From g alone, which `chunk_kda` keeps anyway: the slope of softplus is 1 - exp(-softplus)."""
+    g, rate = _log_decay(*primals), jnp.exp(primals[0])
+    return g, g * tangents[0] + rate * jnp.expm1(g / jnp.maximum(rate, 1e-30)) * tangents[1]
