@@ -87,6 +87,10 @@ def as_quantized(name: str, x: Any, block_shape: Sequence[int | None] | None = N
     return in_blocks(qvalue, scale, [size or 1 for size in block_shape])
 
 
+def count_blocks(shape: Sequence[int], block_shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple((n + size - 1) // size for n, size in zip(shape, block_shape, strict=True))
+
+
 def spread(scale: jax.Array, block_shape: Sequence[int], shape: Sequence[int]) -> jax.Array:
     """Repeats each scale over its block, so that the result broadcasts to `shape`."""
     for axis, (size, n) in enumerate(zip(block_shape, shape, strict=True)):

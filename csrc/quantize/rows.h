@@ -1,0 +1,21 @@
+// The columns of the table of quantising kernels. kernels.cmake has the rows.
+#pragma once
+
+#include "runtime/dtype.h"
+#include "runtime/gpu.h"
+
+namespace jfa::quantize {
+
+enum class Kind {
+  kHeld,         // A team of up to a CTA's threads holds a block in its registers.
+  kChunked,      // A larger block is read twice, the second time from L2.
+  kTransposing,  // A CTA holds a square block, and writes it both ways.
+};
+
+struct Row {
+  Family family;
+  DType dtype;  // Of x.
+  Kind kind;
+};
+
+}  // namespace jfa::quantize
