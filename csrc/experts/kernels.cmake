@@ -23,9 +23,18 @@ kernel_table(experts_move sm80 ALSO_FOR_HOPPER ROW experts::MoveRow HEADER exper
   "16-bit  combine    8")
 
 set(decode_rows
-  "dtype   tile_n"
-  "16-bit   64"
-  "16-bit  128")
+  "dtype   weight_bits  tile_n"
+  "16-bit  16            64"
+  "16-bit  16           128")
+set(decode_8bit_rows
+  "dtype   weight_bits  tile_n loads"
+  "16-bit  8            128 16"
+  "16-bit  8            128 12"
+  "16-bit  8            128 8"
+  "16-bit  8            256 16"
+  "16-bit  8            256 12")
+kernel_table(experts_decode_fp8 sm90 ROW experts::DecodeRow HEADER experts/decode.cuh
+  LAUNCH experts::launch_decode FILE all NAME n@tile_n@_@loads@ ROWS ${decode_8bit_rows})
 kernel_table(experts_decode sm90 ROW experts::DecodeRow HEADER experts/decode.cuh
   LAUNCH experts::launch_decode NAME n@tile_n@ ROWS ${decode_rows})
 kernel_table(experts_decode sm80 ROW experts::DecodeRow HEADER experts/decode.cuh

@@ -42,6 +42,8 @@ struct MoveParams {
   void* out;
 };
 
+constexpr int kScaleBlock = 128;
+
 // out[c] = activation(lhs[c / copies] rhs[e] + bias[e]), where choice c has expert e.
 struct DecodeProduct {
   int copies, depth, width;
@@ -50,6 +52,7 @@ struct DecodeProduct {
   const void* rhs;         // [E, K, N]
   const void* bias;        // [E, N], or null.
   void* out;               // [T * k, N]
+  const float* scale;      // For rhs in float8_e4m3fn, one for each block of kScaleBlock squared. Else null.
 };
 
 // Both products for a few choices, unsorted and with no batch axis. An id outside 0 to E - 1 gives zeros.

@@ -60,13 +60,14 @@ inline std::vector<Plan> plan_move(const MoveParams& p, Direction direction, DTy
 }
 
 // Wide tiles read longer runs of memory, but there must be enough of them to occupy every SM.
-inline std::vector<Plan> plan_decode(const DecodeParams& p, DType dtype, Gpu gpu) {
+inline std::vector<Plan> plan_decode(const DecodeParams& p, DType dtype, int weight_bits, Gpu gpu) {
   const int64_t columns =
       int64_t{smaller(p.num_choices, p.num_experts)} * p.up.width * (p.up.gating.is_gated ? 2 : 1);
   auto cost = [&](const DecodeRow& row) {
     return columns / row.tile_n >= gpu.multiprocessors ? -row.tile_n : row.tile_n;
   };
-  std::vector<Plan> plans = rank_rows<DecodeRow>(dtype, gpu, [](const DecodeRow&) { return true; }, cost);
+  auto serves = [&](const DecodeRow& row) { return row.weight_bits == weight_bits; };
+  std::vector<Plan> plans = rank_rows<DecodeRow>(dtype, gpu, serves, cost);
   for (Plan& plan : plans) plan.workspace_bytes = int64_t{p.num_choices} * p.up.width * sizeof(uint16_t);
   return plans;
 }

@@ -29,7 +29,9 @@ struct MoveRow {
 struct DecodeRow {
   Family family;
   DType dtype;
-  int tile_n;  // The columns of rhs that a CTA reads.
+  int weight_bits;  // 16 for weights in `dtype`, and 8 for float8_e4m3fn.
+  int tile_n;       // The columns of rhs that a CTA reads.
+  int loads = 0;
 };
 
 }  // namespace jfa::experts

@@ -14,8 +14,9 @@ int checked_count(const std::string& what, int64_t count, int64_t limit = 1 << 3
   return count;
 }
 
-int checked_width(const std::string& what, int64_t width) {
-  if (width % 8 != 0) fail(what + " is " + std::to_string(width) + "; expected a multiple of 8");
+int checked_width(const std::string& what, int64_t width, int multiple = 8) {
+  if (width % multiple != 0)
+    fail(what + " is " + std::to_string(width) + "; expected a multiple of " + std::to_string(multiple));
   return checked_count(what, width);
 }
 
@@ -95,12 +96,15 @@ class Move : public HandlerOf<MoveParams> {
 
 class Decode : public Handler {
  public:
-  explicit Decode(Call& call) : dtype_(read_kernel_dtype(call, "x")) {
+  explicit Decode(Call& call)
+      : dtype_(read_kernel_dtype(call, "x")), weight_bits_(call.has("up_scale") ? 8 : 16) {
     const Shape down = call.split_batch("down", 3), choices = call.split_batch("experts", 2);
     if (!call.batch_shape().empty()) fail("decoding takes no batch axes");
     const auto gating = grouped::Gating::named(call.attribute<std::string>("activation"));
-    const int hidden = checked_width("the experts' width", down[1]),
-              width = checked_width("the width", down[2]);
+    const int vector = 128 / weight_bits_;
+    const int hidden = checked_width("the experts' width", down[1], vector),
+              width = checked_width("the width", down[2], vector);
+    const DType weights = weight_bits_ == 8 ? DType::kFloat8E4m3fn : dtype_;
     const int64_t columns = hidden * int64_t{gating.is_gated ? 2 : 1};
 
     DecodeParams& p = params_;
@@ -114,20 +118,24 @@ class Decode : public Handler {
         .width = hidden,
         .gating = gating,
         .lhs = call.required("x", dtype_, {choices[0], width}),
-        .rhs = call.required("up", dtype_, {p.num_experts, width, columns}),
+        .rhs = call.required("up", weights, {p.num_experts, width, columns}),
         .bias = call.optional("up_bias", dtype_, {p.num_experts, columns}),
     };
     p.down = {
         .copies = 1,
         .depth = hidden,
         .width = width,
-        .rhs = call.required("down", dtype_, {p.num_experts, hidden, width}),
+        .rhs = call.required("down", weights, {p.num_experts, hidden, width}),
         .bias = call.optional("down_bias", dtype_, {p.num_experts, width}),
         .out = call.required("out", dtype_, {choices[0], choices[1], width}),
     };
+    if (weight_bits_ == 16) return;
+    auto blocks = [](int64_t size) { return divide_up(size, kScaleBlock); };
+    p.up.scale = call.required<float>("up_scale", {p.num_experts, blocks(width), blocks(columns)});
+    p.down.scale = call.required<float>("down_scale", {p.num_experts, blocks(hidden), blocks(width)});
   }
 
-  std::vector<Plan> plan(Gpu gpu) const override { return plan_decode(params_, dtype_, gpu); }
+  std::vector<Plan> plan(Gpu gpu) const override { return plan_decode(params_, dtype_, weight_bits_, gpu); }
 
   void launch(const Plan& plan, void* workspace, Stream stream) const override {
     DecodeParams params = params_;
@@ -137,6 +145,7 @@ class Decode : public Handler {
 
  private:
   DType dtype_;
+  int weight_bits_;
   DecodeParams params_{};
 };
 

@@ -29,14 +29,15 @@ from ..._core import (
 from ..._core.precision import as_precision
 from ..._core.tuning import Tuning
 from ..grouped_gemm import cuda
+from ..quantize.quantized import E4M3
 from . import layer
 from .layer import ExpertActivation
-from .moving import ALIGNMENT
 from .sorting import localize
 
 # A CTA serves 8 choices of one expert, so with many more than that the weights are read again and again.
 _MOST_CHOICES_PER_EXPERT = 4
 _MOST_CHOICES = 256  # Every CTA scans them all.
+_VECTOR_BYTES = 16  # The kernels load the weights in runs of this many.
 
 _OPERANDS = Table(
     {"t": "token", "k": "choice", "e": "expert", "d": "feature", "n": "column", "f": "hidden"},
@@ -46,6 +47,8 @@ _OPERANDS = Table(
         Operand("weights", "tk", DType.ACCUMULATOR, differentiable=True),
         Operand("up", "edn", DType.INPUT, differentiable=True),
         Operand("down", "efd", DType.INPUT, differentiable=True),
+        Operand("up_scale", "edn", DType.ACCUMULATOR),
+        Operand("down_scale", "efd", DType.ACCUMULATOR),
         Operand("up_bias", "en", DType.FLOAT, differentiable=True),
         Operand("down_bias", "ed", DType.FLOAT, differentiable=True),
     ],
@@ -61,8 +64,12 @@ def serves(
         return False
     if any(map(jax.export.is_symbolic_dim, (choices, *sizes))) or 0 in (choices, *sizes):
         return False
-    dtypes = {array.dtype for name, array in operands.items() if name != "weights"}
-    fits = x.dtype.itemsize == 2 and len(dtypes) == 1 and not any(size % ALIGNMENT for size in sizes[1:])
+    weights_dtype = E4M3 if "up_scale" in operands else x.dtype
+    expected = {"up": weights_dtype, "down": weights_dtype, "up_bias": x.dtype, "down_bias": x.dtype}
+    fits = x.dtype.itemsize == 2 and all(
+        operands[name].dtype == expected[name] for name in expected.keys() & operands
+    )
+    fits &= not any(size * operands["up"].dtype.itemsize % _VECTOR_BYTES for size in sizes[1:])
     return fits and choices <= min(_MOST_CHOICES_PER_EXPERT * num_experts, _MOST_CHOICES)
 
 
