@@ -8,23 +8,26 @@ from ..._core import Arrays, Implementation, check_implementation
 from ..._core.arguments import as_counts, as_floats, describe, shaped
 from ..._core.precision import accumulator_dtype
 from ..grouped_gemm.activations import ACTIVATIONS, GATED
-from ..grouped_gemm.api import common_dtype
+from ..grouped_gemm.api import as_factor, check_quantization, check_rows_and_weights, common_dtype
+from ..grouped_gemm.operands import Quantization, dtype_of
+from ..quantize.quantized import Quantized
 from . import decoding, layer
 from .layer import ExpertActivation
 from .sorting import localize
 
 
 def expert_mlp(
-    x: ArrayLike,
+    x: ArrayLike | Quantized,
     experts: ArrayLike,
     weights: ArrayLike,
-    up: ArrayLike,
-    down: ArrayLike,
+    up: ArrayLike | Quantized,
+    down: ArrayLike | Quantized,
     *,
     up_bias: ArrayLike | None = None,
     down_bias: ArrayLike | None = None,
     activation: ExpertActivation = "swiglu",
     expert_offset: ArrayLike | None = None,
+    quantization: Quantization = None,
     implementation: Implementation = None,
 ) -> jax.Array:
     """Sends each token through the experts that the caller chose for it, and sums their weighted outputs.
@@ -38,38 +41,46 @@ def expert_mlp(
 
     Args:
         x: [T, D]. If `x`, `up` and `down` differ in dtype, all are cast to the one with the widest range.
+            It may be `Quantized` in blocks (1, 128), if `up` is too or `quantization` is set.
         experts: int[T, k], read on the device. An id that `up` does not hold, such as -1, adds exactly 0 in
             both passes.
         weights: float[T, k].
-        up: [E, D, 2F] for a gated activation, with the gate first, and otherwise [E, D, F].
-        down: [E, F, D].
+        up: [E, D, 2F] for a gated activation, with the gate first, and otherwise [E, D, F]. It may be
+            `Quantized` in blocks (1, 128, 128). A `Quantized` operand gets no gradient.
+        down: [E, F, D], and likewise.
         up_bias: [E, 2F] or [E, F], like the columns of `up`.
         down_bias: [E, D].
         activation: A name that `grouped_matmul` takes, or a function from one row of the pre-activation, in
             at least float32, to [F]. A function runs in XLA between the two products, as "geglu" does.
         expert_offset: If given, `up` and `down` hold the E experts from this id on. It may be traced.
+        quantization: "fp8" runs both products and their gradients in 8 bits, as in `grouped_matmul`. Without
+            it the activations between the products are not quantised, whatever the operands are.
         implementation: As in `grouped_matmul`, for both products.
 
     Returns:
-        [T, D].
+        [T, D]. Wherever 8 bits are used it has the dtype of `x`, or bfloat16 if `x` is `Quantized`.
     """
     check_implementation(implementation)
-    given = {"x": x, "weights": weights, "up": up, "down": down}
+    check_quantization(quantization)
     biases = {name: x for name, x in (("up_bias", up_bias), ("down_bias", down_bias)) if x is not None}
-    operands = {name: as_floats(name, x) for name, x in (given | biases).items()}
+    operands = as_factor("x", x, "lhs") | as_factor("up", up, "rhs") | as_factor("down", down, "rhs")
+    operands |= {name: as_floats(name, x) for name, x in ({"weights": weights} | biases).items()}
+    check_rows_and_weights(operands, "x", "up", quantization)
     experts = as_counts("experts", experts)
     _check_whole(operands | {"experts": experts})
     _check_shapes(operands, experts)
-    dtype = common_dtype(*(operands[name].dtype for name in ("x", "up", "down")))
-    operands |= {name: operands[name].astype(dtype) for name in ("x", "up", "down")}
+    dtype = dtype_of(operands, "x")
+    if not (quantization or operands.keys() & {"up_scale", "down_scale"}):
+        dtype = common_dtype(*(operands[name].dtype for name in ("x", "up", "down")))
+        operands |= {name: operands[name].astype(dtype) for name in ("x", "up", "down")}
     check_widths(activation, operands["up"], operands["down"])
 
     operands["weights"] = operands["weights"].astype(accumulator_dtype(dtype))
     offset, count = _as_offset(expert_offset), len(operands["up"])
-    if decoding.serves(operands, count, activation, implementation):
+    if not quantization and decoding.serves(operands, count, activation, implementation):
         return decoding.apply(operands, experts, offset, activation, implementation)
     experts, operands["weights"] = localize(experts, operands["weights"], offset, count)
-    return layer.apply(operands, experts, activation, implementation)
+    return layer.apply(operands, experts, activation, implementation, quantization=quantization)
 
 
 def check_activation(activation: object) -> None:

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ..._core import Arrays, Implementation, vary_together
+from ..grouped_gemm.operands import Quantization
 from . import layer
 from .layer import ExpertActivation
 
@@ -27,9 +28,10 @@ def apply(
     num_experts: int,
     activation: ExpertActivation,
     implementation: Implementation,
+    quantization: Quantization = None,
 ) -> jax.Array:
     """`layer.apply`, where the tokens chose among `num_experts`, of which `operands` may hold fewer."""
-    run = functools.partial(layer.apply, activation=activation, implementation=implementation)
+    run = functools.partial(layer.apply, activation=activation, implementation=implementation, quantization=quantization)
     here = len(operands["up"])
     if here >= num_experts or jax.export.is_symbolic_dim(experts.size):
         return run(operands, experts)
@@ -48,11 +50,11 @@ def apply(
 
         # Checkpointed too, since the pre-activations of all chunks together would be T · k rows.
         @functools.partial(jax.checkpoint, prevent_cse=False)
-        def one_chunk(chunk: tuple[jax.Array, ...]) -> jax.Array:
-            x, weights, experts = chunk
-            return run({**operands, "x": x, "weights": weights}, experts)
+        def one_chunk(chunk: tuple[Arrays, jax.Array]) -> jax.Array:
+            return run({**operands, **chunk[0]}, chunk[1])
 
-        out = lax.map(one_chunk, (split(operands["x"]), split(operands["weights"]), split(experts, here)))
+        of_tokens = {name: split(x) for name, x in operands.items() if name in ("x", "x_scale", "weights")}
+        out = lax.map(one_chunk, (of_tokens, split(experts, here)))
         return lax.collapse(out, 0, 2)[:tokens]
 
     # Cast out here, a shared operand's gradient is summed over the devices outside the branches.

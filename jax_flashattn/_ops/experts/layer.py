@@ -11,6 +11,9 @@ checkpointed: the backward pass gathers x and activates z again, and repeats no 
 of differentiable parts, so both modes and all orders follow, and a frozen operand has no term.
 
 `_fused_gradients` is a faster form of its transpose, with the activation's derivative in an epilogue.
+
+With `quantization` the same rules run on 8-bit products. A quantised operand has its scales beside it, as
+<name>_scale. Without `quantization`, or if x is such an operand, the fused form is differentiated as it stands.
 """
 
 import dataclasses
@@ -29,7 +32,9 @@ from ..._core.tuning import Tuning
 from ..._core.tuning import current as current_tuning
 from ..grouped_gemm.activations import ACTIVATIONS, FUSED, Activation
 from ..grouped_gemm.fused import ACTIVATION_GRADIENT, GATHERED_PRODUCT, GATHERED_WGRAD
+from ..grouped_gemm.operands import Quantization, dtype_of, factor
 from ..grouped_gemm.primitives import PRODUCT, WGRAD
+from . import float8
 from .rules import with_derivative_of, with_transpose
 from .sorting import Sorting
 
@@ -48,6 +53,7 @@ class _Settings:
     implementation: Implementation
     precision: Any
     tuning: Tuning | None
+    quantization: Quantization
 
     def call(
         self, operator: Operator, sorting: Sorting, operands: Mapping[str, Any], **params: Any
@@ -57,13 +63,14 @@ class _Settings:
             implementation=self.implementation,
             precision=self.precision,
             tuning=self.tuning,
+            **({"quantization": self.quantization} if self.quantization else {}),
             **params,
         )
 
     def product(self, sorting: Sorting, operands: Mapping[str, Any], **params: Any) -> Arrays:
         operator = GATHERED_PRODUCT if "lhs_rows" in operands else PRODUCT
         params = {"activation": None, "keep_preactivation": False, "transpose_rhs": False} | params
-        return self.call(operator, sorting, operands, out_dtype=operands["lhs"].dtype, **params)
+        return self.call(operator, sorting, operands, out_dtype=dtype_of(operands, "lhs"), **params)
 
     def wgrad(self, sorting: Sorting, operands: Arrays, dtype: jnp.dtype) -> jax.Array:
         operator = GATHERED_WGRAD if operands.keys() & {"lhs_rows", "rhs_rows"} else WGRAD
@@ -78,12 +85,13 @@ def apply(
     activation: ExpertActivation,
     implementation: Implementation,
     capacity: int | None = None,
+    quantization: Quantization = None,
 ) -> jax.Array:
     """`expert_mlp` on checked operands by name, after `localize`. `capacity` is as for `Sorting.of`."""
-    settings = _Settings(activation, implementation, as_precision(), current_tuning.value)
+    settings = _Settings(activation, implementation, as_precision(), current_tuning.value, quantization)
     operands, experts = vary_together((dict(operands), experts))
     if 0 in (*experts.shape, *operands["up"].shape[:2]):
-        return jnp.zeros_like(operands["x"])
+        return jnp.zeros_like(operands["x"], dtype_of(operands, "x"))
     run = _run if callable(activation) else _run_jitted  # A function may be a new object at every call.
     return run(settings, capacity, operands, experts)
 
@@ -91,6 +99,9 @@ def apply(
 def _run(settings: _Settings, capacity: int | None, operands: Arrays, experts: jax.Array) -> jax.Array:
     sorting = Sorting.of(experts, len(operands["up"]), capacity, settings.implementation)
     if settings.activation in FUSED:
+        has_8_bit_weights = operands.keys() & {"up_scale", "down_scale"}
+        if "x_scale" in operands or (has_8_bit_weights and not settings.quantization):
+            return _both_products(settings, sorting, operands)
         return _fused(settings, sorting, operands)
     z = _first_half(settings, sorting, operands)
     return _second_half(settings, sorting, {**operands, "z": z})
@@ -111,19 +122,22 @@ def _checkpointed(half: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     return lambda settings, *arrays: jax.checkpoint(functools.partial(half, settings))(*arrays)
 
 
+def _weights(operands: Arrays, name: str) -> dict[str, Any]:
+    """"up" or "down" and its bias, as a product's operands."""
+    return {**factor(operands, name), "bias": operands.get(f"{name}_bias")}
+
+
 @_checkpointed
 def _first_half(settings: _Settings, sorting: Sorting, operands: Arrays) -> jax.Array:
-    rows = sorting.dispatch(operands["x"])
-    return settings.product(sorting, {"lhs": rows, "rhs": operands["up"], "bias": operands.get("up_bias")})[
-        "out"
-    ]
+    rows = jax.tree.map(sorting.dispatch, factor(operands, "x", "lhs"))
+    return settings.product(sorting, rows | _weights(operands, "up"))["out"]
 
 
 @_checkpointed
 def _second_half(settings: _Settings, sorting: Sorting, operands: Arrays) -> jax.Array:
     z, weights = operands["z"], operands["weights"]
     hidden = activate(settings.activation, z) * sorting.sort_weights(weights)
-    rows = settings.product(sorting, {"lhs": hidden.astype(z.dtype), "rhs": operands["down"]})["out"]
+    rows = settings.product(sorting, {"lhs": hidden.astype(z.dtype), **factor(operands, "down")})["out"]
     out = sorting.add_up(rows)
     if "down_bias" in operands:
         out += _weighted_biases(settings, sorting.experts, weights, operands["down_bias"].astype(z.dtype))
@@ -157,24 +171,29 @@ def _hidden(settings: _Settings, keep_preactivation: bool, sorting: Sorting, ope
         settings.product, activation=settings.activation, keep_preactivation=keep_preactivation
     )
 
-    def plain(sorting: Sorting, x: jax.Array, others: Arrays) -> Arrays:
-        return product(sorting, {"lhs": sorting.dispatch(x), **others})
+    def plain(sorting: Sorting, x: Arrays, up: Arrays) -> Arrays:
+        return product(sorting, {**jax.tree.map(sorting.dispatch, x), **up})
 
-    def fast(sorting: Sorting, x: jax.Array, others: Arrays) -> Arrays:
-        return product(sorting, {**_sorted_lhs(sorting, x, others["rhs"].shape[-1]), **others})
+    def fast(sorting: Sorting, x: Arrays, up: Arrays) -> Arrays:
+        if settings.quantization and "lhs_scale" not in x:  # The cast gathers.
+            return product(sorting, {**x, "lhs_rows": sorting._tokens[:, 0], **up})
+        if "lhs_scale" in x or "rhs_scale" in up:
+            return plain(sorting, x, up)
+        return product(sorting, {**_sorted_lhs(sorting, x["lhs"], up["rhs"].shape[-1]), **up})
 
-    others = {"rhs": operands["up"], "bias": operands.get("up_bias")}
-    return with_derivative_of(plain, fast)(sorting, operands["x"], others)
+    return with_derivative_of(plain, fast)(sorting, factor(operands, "x", "lhs"), _weights(operands, "up"))
 
 
 def _output(settings: _Settings, sorting: Sorting, operands: Arrays, hidden: jax.Array) -> jax.Array:
-    factors = {"lhs": hidden, "rhs": operands["down"], "bias": operands.get("down_bias")}
+    factors = {"lhs": hidden, **_weights(operands, "down")}
     return sorting.combine(settings.product(sorting, factors)["out"], operands["weights"])
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _fused(settings: _Settings, sorting: Sorting, operands: Arrays) -> jax.Array:
+def _both_products(settings: _Settings, sorting: Sorting, operands: Arrays) -> jax.Array:
     return _output(settings, sorting, operands, _hidden(settings, False, sorting, operands)["out"])
+
+
+_fused = jax.custom_jvp(_both_products, nondiff_argnums=(0,))
 
 
 @functools.partial(_fused.defjvp, symbolic_zeros=True)
@@ -215,42 +234,56 @@ def _gradients(settings: _Settings, kept: tuple[Sorting, Arrays], d_out: jax.Arr
         return _fused_gradients(settings, *kept, d_out, wanted)
 
     needs_dgrad = wanted.keys() - {"down", "down_bias"}
-    return (with_derivative_of(plain, fused) if needs_dgrad else plain)(kept, d_out)
+    has_fused_form = not settings.quantization or float8.serves(settings.activation, kept[1]["down"].shape[1])
+    return (with_derivative_of(plain, fused) if needs_dgrad and has_fused_form else plain)(kept, d_out)
 
 
 def _fused_gradients(
     settings: _Settings, sorting: Sorting, operands: Arrays, d_out: jax.Array, wanted: Types
 ) -> Arrays:
-    x, weights, up, down, z = (operands[name] for name in ("x", "weights", "up", "down", "z"))
     # Or XLA would keep the forward pass's sorted copy of x, where there is one, instead of making another.
-    x, d_out = jax.lax.optimization_barrier((x, d_out))
-    d_rows = _sorted_lhs(sorting, d_out, 2 * down.shape[1])  # Two products read them.
+    x, d_out = jax.lax.optimization_barrier((operands["x"], d_out))
+    weights = operands["weights"]
     row_weights, unsort = jax.vjp(lambda weights: sorting.sort_weights(weights)[:, 0], weights)
-    back = settings.call(
-        ACTIVATION_GRADIENT,
-        sorting,
-        {**d_rows, "rhs": down, "preactivation": z, "row_weights": row_weights},
-        activation=settings.activation,
-        keep_out="down" in wanted,
-    )
-    d_z = back["d_preactivation"]
+    arrays = {"x": x, "d_out": d_out, "preactivation": operands["z"], "row_weights": row_weights}
+    arrays |= factor(operands, "up", "up") | factor(operands, "down", "down")
+    uses = {"rows": "x", "up": "up", "down": "down", "preactivation": "up_bias"}
+    needed = tuple(name for name, use in uses.items() if use in wanted)
+    if settings.quantization:
+        arrays["tokens"] = sorting._tokens[:, 0]
+        back = settings.call(float8.GRADIENTS, sorting, arrays, activation=settings.activation, wanted=needed)
+    else:
+        back = _backward_products(settings, sorting, arrays, needed)
 
-    found = {"weights": unsort(back["d_row_weights"])[0]}
-    if "down" in wanted:
-        as_rhs = {name.replace("lhs", "rhs"): array for name, array in d_rows.items()}
-        found["down"] = settings.wgrad(sorting, {"lhs": back["out"], **as_rhs}, x.dtype)
-    if "up" in wanted:
-        rows = _sorted_lhs(sorting, x, up.shape[2])
-        found["up"] = settings.wgrad(sorting, {**rows, "rhs": d_z}, x.dtype)
+    found = {name: back[f"d_{name}"] for name in ("up", "down") if name in wanted}
+    found["weights"] = unsort(back["d_row_weights"])[0]
     if "up_bias" in wanted:  # A bias is the weight of a column of ones.
+        d_z, exact = back["d_preactivation"], dataclasses.replace(settings, quantization=None)
         factors = {"lhs": jnp.ones_like(d_z[:, :1]), "rhs": d_z}
-        found["up_bias"] = settings.wgrad(sorting, factors, accumulator_dtype(x.dtype))[:, 0]
+        found["up_bias"] = exact.wgrad(sorting, factors, accumulator_dtype(x.dtype))[:, 0]
     if "x" in wanted:
-        d_sorted = settings.product(sorting, {"lhs": d_z, "rhs": up}, transpose_rhs=True)["out"]
-        found["x"] = sorting.add_up(d_sorted)
+        found["x"] = sorting.add_up(back["d_rows"])
     if "down_bias" in operands:
         biases = functools.partial(_weighted_biases, settings, sorting.experts)
         _, pull_back = jax.vjp(biases, weights, operands["down_bias"].astype(x.dtype))
         through_biases, found["down_bias"] = pull_back(d_out)
         found["weights"] += through_biases
     return {name: found[name].astype(aval.dtype) for name, aval in wanted.items()}
+
+
+def _backward_products(settings: _Settings, sorting: Sorting, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
+    """What `float8.GRADIENTS` computes, in the operands' own precision."""
+    x, up, down = arrays["x"], arrays["up"], arrays["down"]
+    d_y = _sorted_lhs(sorting, arrays["d_out"], 2 * down.shape[1])  # Two products read them.
+    factors = {**d_y, "rhs": down, **{name: arrays[name] for name in ("preactivation", "row_weights")}}
+    params = {"activation": settings.activation, "keep_out": "down" in wanted}
+    found = dict(settings.call(ACTIVATION_GRADIENT, sorting, factors, **params))
+    d_z = found["d_preactivation"]
+    if "down" in wanted:
+        as_rhs = {name.replace("lhs", "rhs"): array for name, array in d_y.items()}
+        found["d_down"] = settings.wgrad(sorting, {"lhs": found["out"], **as_rhs}, x.dtype)
+    if "up" in wanted:
+        found["d_up"] = settings.wgrad(sorting, {**_sorted_lhs(sorting, x, up.shape[2]), "rhs": d_z}, x.dtype)
+    if "rows" in wanted:
+        found["d_rows"] = settings.product(sorting, {"lhs": d_z, "rhs": up}, transpose_rhs=True)["out"]
+    return found

@@ -9,17 +9,18 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from ..._core import Implementation, Operand, check_implementation
+from ..._core import Arrays, Implementation, Operand, check_implementation
 from ..._core.arguments import FLOAT_NAMES, FLOATS, as_array, as_counts, as_flag, as_floats, shaped
 from ..._core.precision import accumulator_dtype, as_precision
+from ..quantize.quantized import Quantized, as_quantized, is_quantized
 from . import sharding
 from .activations import GATED, Activation, check_activation
-from .operands import EPILOGUE
+from .operands import BLOCK_SHAPES, EPILOGUE, Quantization, dtype_of
 
 
 def grouped_matmul(
-    lhs: ArrayLike,
-    rhs: ArrayLike,
+    lhs: ArrayLike | Quantized,
+    rhs: ArrayLike | Quantized,
     group_sizes: ArrayLike,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
@@ -32,6 +33,7 @@ def grouped_matmul(
     beta: ArrayLike = 1.0,
     activation: Activation = None,
     transpose_rhs: bool = False,
+    quantization: Quantization = None,
     implementation: Implementation = None,
 ) -> jax.Array:
     """Multiplies consecutive groups of rows, each by a matrix of its own, as `jax.lax.ragged_dot` does.
@@ -44,12 +46,14 @@ def grouped_matmul(
     modes and to any order, and are bit-identical from run to run.
 
     Args:
-        lhs: [M, K].
+        lhs: [M, K]. It may be `Quantized` in blocks (1, 128), if `rhs` is too or `quantization` is set.
         rhs: [G, K, N], or [G, N, K] with `transpose_rhs`. If its dtype is not that of `lhs`, both are cast
-            to the result's.
+            to the result's, unless 8 bits are used. It may be `Quantized` in blocks (1, 128, 128). A
+            `Quantized` operand gets no gradient.
         group_sizes: int[G], read on the device. A negative size counts as 0, and groups are cut off at row M.
         precision: As for `jax.lax.dot`. The kernels' products of 16-bit operands are exact at any setting.
         preferred_element_type: The result's dtype; by default the operands', or that with the wider range.
+            With `Quantized` weights it is that of `lhs`, and `Quantized` rows count as bfloat16.
         group_offset: If given, `rhs`, `bias`, `alpha` and `beta` hold only the G groups that start at this
             index of a longer `group_sizes`. It may be traced.
         out_sharding: The result's sharding on an Explicit mesh; by default its rows are split as those of
@@ -62,6 +66,8 @@ def grouped_matmul(
             half of the columns times the second half, and "geglu" the same with gelu. The kernels fuse all
             but "geglu".
         transpose_rhs: Whether `rhs` is [G, N, K].
+        quantization: "fp8" quantises the operands that are not `Quantized` yet, in those blocks. Both
+            gradients' products then run in 8 bits too, and each cast counts as the identity.
         implementation: "cutlass" for the kernels or an error, "xla" for the portable path, None for the
             kernels where they can serve.
 
@@ -72,23 +78,26 @@ def grouped_matmul(
     check_implementation(implementation)
     check_activation(activation)
     transpose_rhs = as_flag("transpose_rhs", transpose_rhs)
-    lhs, rhs = as_floats("lhs", lhs), as_floats("rhs", rhs)
+    check_quantization(quantization)
+    operands = as_factor("lhs", lhs, "lhs") | as_factor("rhs", rhs, "rhs")
+    check_rows_and_weights(operands, "lhs", "rhs", quantization)
+    lhs, rhs = operands["lhs"], operands["rhs"]
     num_groups, columns = _check_matrices(lhs, rhs, transpose_rhs)
     if activation in GATED and columns % 2:
         raise ValueError(
             f"rhs has {columns} output columns; expected an even number for activation={activation!r}"
         )
-    out_dtype = _result_dtype(lhs, rhs, preferred_element_type)
-    if lhs.dtype != rhs.dtype:
-        lhs, rhs = lhs.astype(out_dtype), rhs.astype(out_dtype)
+    out_dtype = _result_dtype(operands, preferred_element_type)
+    if lhs.dtype != rhs.dtype and not quantization and "rhs_scale" not in operands:
+        operands = {"lhs": lhs.astype(out_dtype), "rhs": rhs.astype(out_dtype)}
 
-    operands = {"lhs": lhs, "rhs": rhs, **group_operands(group_sizes, group_offset, num_groups)}
+    operands |= group_operands(group_sizes, group_offset, num_groups)
     sizes = {"m": lhs.shape[0], "k": lhs.shape[1], "n": columns, "g": num_groups}
     is_unscaled = isinstance(alpha, int | float) and alpha == 1
     arguments |= {"alpha": None if is_unscaled else as_array("alpha", alpha), "beta": as_array("beta", beta)}
     for row in EPILOGUE:
         if arguments[row.name] is not None:
-            operands[row.name] = _epilogue_operand(row, arguments[row.name], sizes, lhs.dtype)
+            operands[row.name] = _epilogue_operand(row, arguments[row.name], sizes, dtype_of(operands, "lhs"))
     if c is None:
         del operands["beta"]
 
@@ -99,6 +108,7 @@ def grouped_matmul(
         precision=as_precision(precision),
         implementation=implementation,
         transpose_rhs=transpose_rhs,
+        quantization=quantization,
     )
     return out if out_sharding is None else _reshard(out, out_sharding)
 
@@ -119,9 +129,31 @@ def common_dtype(*dtypes: jnp.dtype) -> jnp.dtype:
     return max(dtypes, key=lambda dtype: (jnp.finfo(dtype).maxexp, jnp.finfo(dtype).nmant))
 
 
-def _result_dtype(lhs: jax.Array, rhs: jax.Array, requested: DTypeLike | None) -> jnp.dtype:
+def check_quantization(quantization: object) -> None:
+    if quantization is not None and not (isinstance(quantization, str) and quantization == "fp8"):
+        raise ValueError(f"quantization is {quantization!r}; expected None or 'fp8'")
+
+
+def as_factor(name: str, x: ArrayLike | Quantized, role: str) -> dict[str, jax.Array]:
+    """The argument by its name, and its scales as <name>_scale. `role` is "lhs" or "rhs"."""
+    if not is_quantized(x):
+        return {name: as_floats(name, x)}
+    checked = lax.stop_gradient(as_quantized(name, x, BLOCK_SHAPES[role]))
+    return {name: checked.qvalue, f"{name}_scale": checked.scale}
+
+
+def check_rows_and_weights(operands: Arrays, rows: str, weights: str, quantization: Quantization) -> None:
+    if f"{rows}_scale" in operands and f"{weights}_scale" not in operands and not quantization:
+        raise TypeError(
+            f"{rows} is Quantized and {weights} is {operands[weights].dtype}; expected Quantized weights too, "
+            "or quantization='fp8'"
+        )
+
+
+def _result_dtype(factors: Arrays, requested: DTypeLike | None) -> jnp.dtype:
     if requested is None:
-        return common_dtype(lhs.dtype, rhs.dtype)
+        rows = dtype_of(factors, "lhs")
+        return rows if "rhs_scale" in factors else common_dtype(rows, factors["rhs"].dtype)
     with contextlib.suppress(TypeError):
         if jnp.dtype(requested) in FLOATS:
             return jax.dtypes.canonicalize_dtype(requested)

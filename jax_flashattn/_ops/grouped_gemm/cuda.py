@@ -1,6 +1,6 @@
 """The grouped products on the kernels: padding, and the calls into csrc/ffi/grouped_gemm.cc."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -33,7 +33,7 @@ def _aligned(size: int) -> int:
     return max(size + -size % _ALIGNMENT, _ALIGNMENT)
 
 
-def _resize(x: jax.Array, axis: int, size: int, parts: int = 1) -> jax.Array:
+def resize(x: jax.Array, axis: int, size: int, parts: int = 1) -> jax.Array:
     """Pads with zeros, or cuts, each of the equal `parts` of `axis` to `size`."""
     axis %= x.ndim
     before, old_size, after = x.shape[:axis], x.shape[axis] // parts, x.shape[axis + 1 :]
@@ -47,7 +47,7 @@ def _resize(x: jax.Array, axis: int, size: int, parts: int = 1) -> jax.Array:
 def product(operands: Arrays, *, launch: Launch, **params: Any) -> Arrays:
     activation: Activation = params["activation"]
     if activation not in FUSED:
-        return _activate_in_xla(operands, launch=launch, **params)
+        return activate_in_xla(product, operands, launch=launch, **params)
     lhs, rhs = operands["lhs"], operands["rhs"]
     depth_axis, column_axis = (-1, -2) if params["transpose_rhs"] else (-2, -1)
 
@@ -55,12 +55,12 @@ def product(operands: Arrays, *, launch: Launch, **params: Any) -> Arrays:
     columns = rhs.shape[column_axis] // parts
     depth, width = _aligned(lhs.shape[-1]), _aligned(columns)
     padded = dict(operands)
-    padded["lhs"] = _resize(lhs, -1, depth)
-    padded["rhs"] = _resize(_resize(rhs.astype(lhs.dtype), depth_axis, depth), column_axis, width, parts)
+    padded["lhs"] = resize(lhs, -1, depth)
+    padded["rhs"] = resize(resize(rhs.astype(lhs.dtype), depth_axis, depth), column_axis, width, parts)
     for row in EPILOGUE:
         if (x := operands.get(row.name)) is not None:
             x = x.astype(jnp.float32) if row.dtype is DType.FLOAT and x.dtype != lhs.dtype else x
-            padded[row.name] = _resize(x, -1, width, parts) if row.axes.endswith("n") else x
+            padded[row.name] = resize(x, -1, width, parts) if row.axes.endswith("n") else x
 
     result_parts = {"out": 1, "preactivation": parts} if params["keep_preactivation"] else {"out": 1}
     types = {
@@ -75,10 +75,10 @@ def product(operands: Arrays, *, launch: Launch, **params: Any) -> Arrays:
         activation=activation or "none",
         transpose_rhs=params["transpose_rhs"],
     )
-    return {name: _resize(results[name], -1, columns, count) for name, count in result_parts.items()}
+    return {name: resize(results[name], -1, columns, count) for name, count in result_parts.items()}
 
 
-def _activate_in_xla(operands: Arrays, **params: Any) -> Arrays:
+def activate_in_xla(product: Callable[..., Arrays], operands: Arrays, **params: Any) -> Arrays:
     """The kernel writes float32, so that the result is still rounded once."""
     plain: dict[str, Any] = params | {"activation": None, "keep_preactivation": False}
     plain["out_dtype"] = jnp.dtype(jnp.float32)
@@ -93,7 +93,7 @@ def wgrad(operands: Arrays, *, launch: Launch, num_groups: int, out_dtype: jnp.d
     lhs, rhs = operands["lhs"], operands["rhs"]
     batch, rows, columns = lhs.shape[:-2], lhs.shape[-1], rhs.shape[-1]
 
-    padded = {**operands, "lhs": _resize(lhs, -1, _aligned(rows)), "rhs": _resize(rhs, -1, _aligned(columns))}
+    padded = {**operands, "lhs": resize(lhs, -1, _aligned(rows)), "rhs": resize(rhs, -1, _aligned(columns))}
     out = jax.ShapeDtypeStruct((*batch, num_groups, _aligned(rows), _aligned(columns)), out_dtype)
     results = _WGRAD(launch, padded, {"out": out}, batch_shape=batch)
     return {"out": results["out"][..., :rows, :columns]}
@@ -106,9 +106,9 @@ def activation_gradient(
     parts, columns = 2 if activation in GATED else 1, rhs.shape[-2]
     depth, width = _aligned(lhs.shape[-1]), _aligned(columns)
     padded = dict(operands)
-    padded["lhs"] = _resize(lhs, -1, depth)
-    padded["rhs"] = _resize(_resize(rhs.astype(lhs.dtype), -1, depth), -2, width)
-    padded["preactivation"] = _resize(z, -1, width, parts)
+    padded["lhs"] = resize(lhs, -1, depth)
+    padded["rhs"] = resize(resize(rhs.astype(lhs.dtype), -1, depth), -2, width)
+    padded["preactivation"] = resize(z, -1, width, parts)
 
     result_parts = {"d_preactivation": parts} | ({"out": 1} if keep_out else {})
     types = {
@@ -121,5 +121,5 @@ def activation_gradient(
         launch, padded, types, batch_shape=lhs.shape[:-2], activation=activation or "none"
     )
     return results | {
-        name: _resize(results[name], -1, columns, count) for name, count in result_parts.items()
+        name: resize(results[name], -1, columns, count) for name, count in result_parts.items()
     }

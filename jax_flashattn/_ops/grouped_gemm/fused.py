@@ -20,9 +20,9 @@ from ..._core import Arrays, DType, Operand, Operator, Table, result_like
 from ..._core.autodiff import Types
 from ..._core.planner import BlockedError
 from ..._core.precision import accumulator_dtype
-from . import cuda, portable, samples
+from . import cuda, portable, samples, scaled
 from .activations import ACTIVATIONS, Activation
-from .operands import AXES, OPERANDS, WGRAD_OPERANDS
+from .operands import AXES, OPERANDS, WGRAD_OPERANDS, factor
 from .primitives import PRODUCT, WGRAD
 
 Function = Callable[..., Arrays]
@@ -51,7 +51,7 @@ def _differentiating_after(product: Function) -> Function:
 
     def run(operands: Arrays, *, activation: Activation, keep_out: bool, **params: Any) -> Arrays:
         z, wide = operands["preactivation"], accumulator_dtype(operands["lhs"].dtype)
-        factors = {name: operands[name] for name in ("lhs", "rhs", "group_sizes")}
+        factors = {name: operands[name] for name in ("lhs", "group_sizes")} | factor(operands, "rhs")
         plain = {"activation": None, "keep_preactivation": False, "transpose_rhs": True, "out_dtype": z.dtype}
         u = product(factors, **plain, **params)["out"].astype(wide)
         weights = operands["row_weights"][..., None] if "row_weights" in operands else 1
@@ -108,7 +108,7 @@ GATHERED_PRODUCT = _operator(
     table=Table(AXES, OPERANDS.rows, _INDICES),
     result_types=lambda operands, **params: PRODUCT.result_types(_as_gathered(operands), **params),
     portable=_gathering_first(portable.product),
-    kernel=_first_that_has_a_plan(cuda.product, _gathering_first(cuda.product)),
+    kernel=_first_that_has_a_plan(scaled.product, _gathering_first(scaled.product)),
 )
 
 GATHERED_WGRAD = _operator(
@@ -121,7 +121,7 @@ GATHERED_WGRAD = _operator(
 
 # With u = lhs @ rhs[g].T as the cotangent of `out`, the results are d_preactivation, d_row_weights if there
 # are weights, and with `keep_out` that `out` itself, which the gradient of rhs needs. lhs may be gathered.
-# The results for rows of no group are not specified.
+# The results for rows of no group are not specified. Only its portable path takes 8 bits.
 ACTIVATION_GRADIENT = _operator(
     "grouped_activation_gradient",
     table=Table(AXES, OPERANDS.rows, (*_INDICES, *_GRADIENT)),

@@ -14,8 +14,11 @@ from jax import lax
 
 from ..._core import Arrays
 from ..._core.precision import accumulator_dtype
+from ..quantize.portable import quantize
+from ..quantize.quantized import spread
 from .activations import ACTIVATIONS, GATED, Activation
 from .groups import Groups
+from .operands import BLOCK, BLOCK_SHAPES, Quantization, dequantized, factor
 
 
 class _Tile(NamedTuple):
@@ -31,11 +34,11 @@ class _Tile(NamedTuple):
         return lax.dynamic_update_slice_in_dim(out, values, self.first_row, axis=0)
 
 
-def _fold_tiles(step: Callable[[Any, _Tile], Any], state: Any, groups: Groups, rows: int) -> Any:
+def _fold_tiles(step: Callable[[Any, _Tile], Any], state: Any, groups: Groups, rows: int, in_blocks: bool = False) -> Any:
     if rows == 0 or groups.num_groups == 0:
         return state
-    if jax.export.is_symbolic_dim(rows):
-        height = jax.core.min_dim(rows, 128)
+    if in_blocks or jax.export.is_symbolic_dim(rows):
+        height = jax.core.min_dim(rows, BLOCK)
     else:
         height = min(max(rows // (3 * groups.num_groups), 1), 2048)
     starts, ends = groups.bounds(rows)
@@ -77,16 +80,24 @@ def product(
     out_dtype: jnp.dtype,
     keep_preactivation: bool,
     precision: lax.PrecisionLike,
+    quantization: Quantization = None,
     **_: Any,
 ) -> Arrays:
+    operands = dict(operands)
+    for name, blocks in BLOCK_SHAPES.items() if quantization else ():
+        if f"{name}_scale" not in operands:
+            operands[name], operands[f"{name}_scale"] = quantize(operands[name], blocks)
     lhs, rhs = operands["lhs"], operands["rhs"]
     rows, columns = lhs.shape[0], rhs.shape[1 if transpose_rhs else 2]
     wide = accumulator_dtype(lhs.dtype)
 
     def step(results: Arrays, tile: _Tile) -> Arrays:
-        weights = rhs[tile.group].astype(lhs.dtype)
+        left = {name: tile.rows_of(x) for name, x in factor(operands, "lhs", "lhs").items()}
+        right = {name: x[tile.group] for name, x in factor(operands, "rhs").items()}
+        dtype = wide if "rhs_scale" in operands else lhs.dtype
+        weights = dequantized(right, "rhs", dtype)["rhs"].astype(dtype)
         z = jnp.dot(
-            tile.rows_of(lhs),
+            dequantized(left, "lhs", dtype)["lhs"].astype(dtype),
             weights.T if transpose_rhs else weights,
             precision=precision,
             preferred_element_type=wide,
@@ -109,9 +120,14 @@ def product(
     )
 
 
+def _rounded_to_8_bits(x: jax.Array, block_shape: tuple[int, int]) -> jax.Array:
+    qvalue, scale = quantize(x, block_shape)
+    return qvalue.astype(scale.dtype) * spread(scale, block_shape, x.shape)
+
+
 @_over_batch_axes
 def wgrad(
-    operands: Arrays, *, num_groups: int, out_dtype: jnp.dtype, precision: lax.PrecisionLike, **_: Any
+    operands: Arrays, *, num_groups: int, out_dtype: jnp.dtype, precision: lax.PrecisionLike, quantization: Quantization = None, **_: Any
 ) -> Arrays:
     lhs, rhs = operands["lhs"], operands["rhs"]
     wide = accumulator_dtype(lhs.dtype)
@@ -122,6 +138,8 @@ def wgrad(
         out, total, previous_group = state
         # Both sides are masked, since 0 · NaN is NaN.
         left, right = (jnp.where(tile.in_group, tile.rows_of(x), 0) for x in (lhs, rhs))
+        if quantization:  # A tile is then one block of the sum.
+            left, right = _rounded_to_8_bits(left, (BLOCK, 1)), _rounded_to_8_bits(right, (BLOCK, BLOCK))
         term = jnp.dot(left.T, right, precision=precision, preferred_element_type=wide)
         if "alpha" in operands:
             term *= jnp.where(tile.in_group.any(), operands["alpha"][tile.group], 0)
@@ -130,4 +148,4 @@ def wgrad(
 
     state = jnp.zeros((num_groups, *shape), out_dtype), jnp.zeros(shape, wide), jnp.int32(0)
     groups = Groups(operands["group_sizes"], operands.get("group_offset"), num_groups)
-    return {"out": _fold_tiles(step, state, groups, lhs.shape[0])[0]}
+    return {"out": _fold_tiles(step, state, groups, lhs.shape[0], in_blocks=bool(quantization))[0]}

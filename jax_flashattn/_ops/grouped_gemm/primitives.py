@@ -6,6 +6,9 @@
 The gradient of the weights is a wgrad. That of the rows, dgrad, is a product with `transpose_rhs` flipped.
 Both primitives multiply in the dtype of `lhs`. Their tangents are sums of bilinear calls, one for each
 operand that is differentiated, so a frozen operand costs nothing and derivatives of any order follow.
+
+With `quantization`, a call rounds its own operands to 8 bits, and so do the calls of its gradient rule. That
+makes each cast count as the identity. An operand that comes quantised, with its scales, is a constant.
 """
 
 import functools
@@ -20,10 +23,10 @@ from jax.core import ShapedArray
 from ..._core import Arrays, Operator, autodiff, result_like, vary_together
 from ..._core.autodiff import Types
 from ..._core.precision import accumulator_dtype
-from . import cuda, portable, samples
+from . import cuda, portable, samples, scaled
 from .activations import ACTIVATIONS, GATED, Activation
 from .groups import Groups
-from .operands import OPERANDS, WGRAD_OPERANDS
+from .operands import OPERANDS, WGRAD_OPERANDS, dequantized, dtype_of, factor
 
 # The params that say what one call computes. The calls of a gradient rule inherit all the others.
 _OWN_PARAMS = ("activation", "transpose_rhs", "out_dtype", "keep_preactivation", "num_groups")
@@ -67,7 +70,7 @@ PRODUCT = Operator(
     table=OPERANDS,
     result_types=_product_types,
     portable=portable.product,
-    kernel=cuda.product,
+    kernel=scaled.product,
     obstacle=cuda.obstacle,
     is_empty=_product_is_empty,
     has_weights=True,
@@ -80,7 +83,7 @@ WGRAD = Operator(
     table=WGRAD_OPERANDS,
     result_types=_wgrad_types,
     portable=portable.wgrad,
-    kernel=cuda.wgrad,
+    kernel=scaled.wgrad,
     obstacle=cuda.obstacle,
     is_empty=_wgrad_is_empty,
     has_weights=True,
@@ -101,12 +104,10 @@ class _Bilinear:
         operands = dict(zip(present, vary_together(list(present.values())), strict=True))
         return operator(operands, **self._settings, **params)["out"]
 
-    def product(
-        self, lhs: jax.Array, rhs: jax.Array, alpha: jax.Array | None, dtype: jnp.dtype, transpose: bool
-    ) -> jax.Array:
+    def product(self, factors: Arrays, alpha: jax.Array | None, dtype: jnp.dtype, transpose: bool) -> jax.Array:
         epilogue = {"activation": None, "keep_preactivation": False, "out_dtype": dtype}
         return self._bind(
-            PRODUCT, {"lhs": lhs, "rhs": rhs, "alpha": alpha}, transpose_rhs=transpose, **epilogue
+            PRODUCT, {**factors, "alpha": alpha}, transpose_rhs=transpose, **epilogue
         )
 
     def wgrad(self, lhs: jax.Array, rhs: jax.Array, alpha: jax.Array | None, dtype: jnp.dtype) -> jax.Array:
@@ -153,7 +154,12 @@ def _activation_tangent(activation: Activation, z: jax.Array, dz: jax.Array) -> 
 
 def _product_jvp(x: Arrays, d: Arrays, **params: Any) -> tuple[Arrays, Arrays]:
     _check_every_tangent_has_a_term(d, "lhs", "rhs", "bias", "alpha", "c", "beta")
-    lhs, rhs, alpha = x["lhs"], x["rhs"], x.get("alpha")
+    d = {name: tangent for name, tangent in d.items() if f"{name}_scale" not in x}
+    if not d:
+        results = PRODUCT(x, **params)
+        return results, jax.tree.map(jnp.zeros_like, results)
+    left, right, rhs, alpha = factor(x, "lhs", "lhs"), factor(x, "rhs"), x["rhs"], x.get("alpha")
+    lhs = dequantized(left, "lhs", dtype_of(x, "lhs"))["lhs"]
     activation, dtype, transpose = params["activation"], params["out_dtype"], params["transpose_rhs"]
     rows, wide = lhs.shape[-2], accumulator_dtype(lhs.dtype)
     bilinear = _Bilinear(x, rhs.shape[-3], params)
@@ -161,23 +167,24 @@ def _product_jvp(x: Arrays, d: Arrays, **params: Any) -> tuple[Arrays, Arrays]:
 
     terms = []
     if "lhs" in d:
-        terms.append(bilinear.product(d["lhs"], rhs, alpha, dtype, transpose))
+        terms.append(bilinear.product({"lhs": d["lhs"], **right}, alpha, dtype, transpose))
     if "rhs" in d:
-        terms.append(bilinear.product(lhs, d["rhs"], alpha, dtype, transpose))
+        terms.append(bilinear.product({"lhs": lhs, "rhs": d["rhs"]}, alpha, dtype, transpose))
     if "bias" in d:
         # A bias is the weight of a column of ones, so its gradient is one more wgrad.
         ones = jnp.ones_like(lhs.sum(-1, keepdims=True))
-        terms.append(bilinear.product(ones, d["bias"][..., None, :], None, dtype, False))
-    scaled = []
+        exact = _Bilinear(x, rhs.shape[-3], {name: x for name, x in params.items() if name != "quantization"})
+        terms.append(exact.product({"lhs": ones, "rhs": d["bias"][..., None, :]}, None, dtype, False))
+    by_row = []
     if "alpha" in d:
-        scaled.append(spread(d["alpha"]) * bilinear.product(lhs, rhs, None, wide, transpose))
+        by_row.append(spread(d["alpha"]) * bilinear.product(left | right, None, wide, transpose))
     if "c" in d:
-        scaled.append(spread(x["beta"]) * d["c"].astype(wide))
+        by_row.append(spread(x["beta"]) * d["c"].astype(wide))
     if "beta" in d:
-        scaled.append(spread(d["beta"]) * x["c"].astype(wide))
-    if scaled:
+        by_row.append(spread(d["beta"]) * x["c"].astype(wide))
+    if by_row:
         in_a_group = spread(jnp.ones(rhs.shape[-3])) > 0
-        terms.append(jnp.where(in_a_group, functools.reduce(jnp.add, scaled), 0).astype(dtype))
+        terms.append(jnp.where(in_a_group, functools.reduce(jnp.add, by_row), 0).astype(dtype))
     dz = functools.reduce(jnp.add, terms)
 
     # ReLU's slope can be read off its output.
@@ -213,7 +220,7 @@ def _linear_operand(known: Arrays, wanted: Types, activation: Activation = None)
     if (
         linear not in (["lhs"], ["rhs"])
         or activation
-        or known.keys() - {"d_out", *(row.name for row in WGRAD_OPERANDS.rows)}
+        or known.keys() - {"d_out", "rhs_scale", *(row.name for row in WGRAD_OPERANDS.rows)}
     ):
         raise NotImplementedError(
             f"grouped_matmul cannot be transposed in {' and '.join(linear)} here; expected lhs or rhs alone, "
@@ -229,7 +236,8 @@ def _product_transpose(
     if _linear_operand(x, wanted, activation) == "lhs":  # dgrad
         rhs, dtype = x["rhs"], wanted["lhs"].dtype
         bilinear = _Bilinear(x, rhs.shape[-3], params)
-        return {"lhs": bilinear.product(x["d_out"].astype(dtype), rhs, alpha, dtype, not transpose_rhs)}
+        factors = {"lhs": x["d_out"].astype(dtype), **factor(x, "rhs")}
+        return {"lhs": bilinear.product(factors, alpha, dtype, not transpose_rhs)}
     lhs, weights = x["lhs"], wanted["rhs"]
     d_out = x["d_out"].astype(lhs.dtype)
     shared = [axis for axis, size in enumerate(lhs.shape[:-2]) if size != weights.shape[axis]]
@@ -244,7 +252,8 @@ def _wgrad_transpose(x: Arrays, wanted: Types, *, num_groups: int, **params: Any
     linear = _linear_operand(x, wanted)
     known = x["rhs" if linear == "lhs" else "lhs"]
     bilinear = _Bilinear(x, num_groups, params)
-    return {linear: bilinear.product(known, x["d_out"], x.get("alpha"), known.dtype, linear == "lhs")}
+    factors = {"lhs": known, "rhs": x["d_out"]}
+    return {linear: bilinear.product(factors, x.get("alpha"), known.dtype, linear == "lhs")}
 
 
 autodiff.define_jvp(PRODUCT, _product_jvp)

@@ -4,6 +4,7 @@ Any of M, G, K and N may be split. A split of G or K ends in a sum over devices;
 """
 
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,7 +17,7 @@ from ..._core import Arrays, Implementation, Obstacle, mesh_axes, vary_together,
 from ..._core.precision import accumulator_dtype
 from .activations import ACTIVATIONS, GATED, Activation
 from .groups import Groups
-from .operands import OPERANDS
+from .operands import BLOCK, OPERANDS, Quantization
 from .primitives import PRODUCT
 
 Splits = Mapping[str, tuple[str, ...]]  # the mesh axes that split "m", "g", "k" and "n"
@@ -30,14 +31,18 @@ def product(
     precision: Any,
     implementation: Implementation,
     transpose_rhs: bool = False,
+    quantization: Quantization = None,
 ) -> jax.Array:
     """The product of checked operands, on one device or on several.
 
     If gated, `rhs` and `bias` may end in [2, N] instead of [2 · N]. Then a split keeps each pair together.
+    A quantised operand has its scales beside it, as `lhs_scale` or `rhs_scale`.
     """
     shardings = [jax.typeof(x).sharding for x in operands.values()]
     mesh = next((sharding.mesh for sharding in shardings if any(sharding.spec)), None)
     params = {"out_dtype": out_dtype, "precision": precision, "implementation": implementation}
+    if quantization:
+        params["quantization"] = quantization
     if mesh is None:
         return _on_one_device(operands, activation=activation, transpose_rhs=transpose_rhs, **params)
     with jax.sharding.use_abstract_mesh(mesh):
@@ -45,7 +50,7 @@ def product(
 
 
 def _on_one_device(operands: Arrays, **params: Any) -> jax.Array:
-    operands = {**operands, "rhs": lax.collapse(operands["rhs"], 2)}
+    operands = {name: lax.collapse(x, 2) if name.startswith("rhs") else x for name, x in operands.items()}
     if "bias" in operands:
         operands["bias"] = lax.collapse(operands["bias"], 1)
     return PRODUCT(vary_together(operands), keep_preactivation=False, **params)["out"]
@@ -58,7 +63,15 @@ def _axis_names(operands: Arrays, transpose_rhs: bool) -> dict[str, str]:
         names |= {name: names[name].replace("n", ".n") for name in ("rhs", "bias")}
     if transpose_rhs:
         names["rhs"] = "gnk"
+    names["rhs_scale"] = names["rhs"]
     return {name: letters for name, letters in names.items() if name in operands}
+
+
+def _cuts_a_block(operands: Arrays, axis_names: Mapping[str, str], letter: str, shards: int) -> bool:
+    """Whether that split would give two devices values that share a scale."""
+    if "rhs_scale" not in operands and ("lhs_scale" not in operands or letter != "k"):
+        return False
+    return letter in "kn" and shards > 1 and operands["rhs"].shape[axis_names["rhs"].index(letter)] % (shards * BLOCK) > 0
 
 
 def _find_splits(operands: Arrays, axis_names: Mapping[str, str], mesh: AbstractMesh) -> Splits:
@@ -72,7 +85,8 @@ def _find_splits(operands: Arrays, axis_names: Mapping[str, str], mesh: Abstract
     splits: dict[str, tuple[str, ...]] = dict.fromkeys("mgkn.", ())
     # A split of the rows wins. So weights sharded over the data axis are gathered, and the result is not.
     for name, letter, axes in sorted(given, key=lambda split: split[1] != "m"):
-        if letter != "." and not splits[letter] and not set(axes) & set(mesh_axes(splits)):
+        is_free = letter != "." and not splits[letter] and not set(axes) & set(mesh_axes(splits))
+        if is_free and not _cuts_a_block(operands, axis_names, letter, math.prod(mesh.shape[axis] for axis in axes)):
             splits[letter] = axes
         # The sizes are a few integers, and not worth a warning.
         if name != "group_sizes" and any(mesh.shape[axis] > 1 for axis in set(axes) - set(splits[letter])):
@@ -83,7 +97,7 @@ def _find_splits(operands: Arrays, axis_names: Mapping[str, str], mesh: Abstract
 
 @functools.partial(
     jax.jit,
-    static_argnames=("mesh", "activation", "transpose_rhs", "out_dtype", "precision", "implementation"),
+    static_argnames=("mesh", "activation", "transpose_rhs", "out_dtype", "precision", "implementation", "quantization"),
 )
 def _on_mesh(
     operands: Arrays, *, mesh: AbstractMesh, activation: Activation, out_dtype: jnp.dtype, **params: Any

@@ -1,0 +1,105 @@
+// Finishes a subtile, and writes it straight from registers: each run of 8 columns is one or two stores.
+#pragma once
+
+#include "grouped_gemm/epilogue.cuh"
+#include "scaled_gemm/sm90/config.cuh"
+
+namespace jfa::scaled::sm90 {
+
+// Where a thread's values lie in a matrix, and which of them are the tile's to touch.
+struct Window {
+  int64_t first_row;  // Its other row is 8 further on.
+  int rows;           // How many rows from the first on are the tile's.
+  int width;
+  Panels panels;
+  int room[kPanels];  // How many columns of each panel lie inside the matrix.
+
+  // Calls f(index, value) for each run in the window. value(i) is the run's i-th in `subtile`.
+  template <class F>
+  __device__ __forceinline__ void for_each_run(Subtile& subtile, F f, int row_step = 8) const {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        const int64_t first = (first_row + r * row_step) * width + panels.column(panel) + lane_index() % 4 * kRun;
+#pragma unroll
+        for (int run = 0; run < kPanelColumns / kColumnUnit; ++run) {
+          if (8 * r >= rows || run * kColumnUnit >= room[panel]) continue;
+          f(first + run * kColumnUnit, [&](int i) -> float& { return subtile[panel](r, run * kRun + i); });
+        }
+      }
+    }
+  }
+};
+
+template <class Value>
+struct alignas(16) Run {
+  Value values[kRun];
+};
+
+template <class Value>
+__device__ __forceinline__ void add(Subtile& subtile, float factor, const void* matrix, const Window& window,
+                                    int row_step = 8) {
+  auto add_run = [&](int64_t index, auto value) {
+    const auto run = *reinterpret_cast<const Run<Value>*>(static_cast<const Value*>(matrix) + index);
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) value(i) = fmaf(factor, float(run.values[i]), value(i));
+  };
+  window.for_each_run(subtile, add_run, row_step);
+}
+
+template <class Value>
+__device__ __forceinline__ void store(Subtile& subtile, void* matrix, const Window& window) {
+  window.for_each_run(subtile, [&](int64_t index, auto value) {
+    Value* to = static_cast<Value*>(matrix) + index;
+    if constexpr (kIs16Bit<Value>) {
+      auto word = [&](int i) { return pack_pair<Value>(value(2 * i), value(2 * i + 1)); };
+      store_vector(to, {word(0), word(1), word(2), word(3)});
+    } else {
+      auto word = [&](int i) { return __float_as_uint(value(i)); };
+      store_vector(to, {word(0), word(1), word(2), word(3)});
+      store_vector(to + 4, {word(4), word(5), word(6), word(7)});
+    }
+  });
+}
+
+// Calls f with a value of an array's type.
+template <class F>
+__device__ __forceinline__ void with_type(const Params& p, bool is_float32, F f) {
+  is_float32 ? f(float{}) : p.is_float16 ? f(cutlass::half_t{}) : f(cutlass::bfloat16_t{});
+}
+
+// `row` is the thread's first in the tile.
+__device__ __forceinline__ void finish(Subtile& subtile, const Params& p, const Tile& tile, Panels panels,
+                                       int row) {
+  Window window{
+      .first_row = (p.is_wgrad ? int64_t{tile.group} * p.k : 0) + tile.first_row + row,
+      .rows = (p.experiment & 1) ? 0 : tile.rows - row,
+      .width = grouped::preactivation_width(p),
+      .panels = panels,
+      .room = {panels.room(p, 0), panels.room(p, 1)},
+  };
+  if (p.alpha && tile.gemm_k > 0) {
+    const float alpha = p.alpha[tile.group];
+    grouped::for_each_value(subtile, [&](float& x, int, int, int) { x *= alpha; });
+  }
+  if (const float beta = p.c.data ? p.beta[tile.group] : 0; beta != 0) {
+    with_type(p, p.c.is_float32, [&](auto type) { add<decltype(type)>(subtile, beta, p.c.data, window); });
+  }
+  if (p.bias.data) {
+    Window of_bias = window;
+    of_bias.first_row = tile.group;
+    add<float>(subtile, 1, p.bias.data, of_bias, /*row_step=*/0);
+  }
+
+  auto store_to = [&](void* matrix) {
+    with_type(p, p.out.is_float32, [&](auto type) { store<decltype(type)>(subtile, matrix, window); });
+  };
+  if (p.preactivation) store_to(p.preactivation);
+  grouped::activate</*UsesTanh=*/true>(subtile, p.activation);
+  window.width = p.n;
+  if (p.activation == Activation::kSwiglu) window.room[1] = 0;
+  store_to(p.out.data);
+}
+
+}  // namespace jfa::scaled::sm90
