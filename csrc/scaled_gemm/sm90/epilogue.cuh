@@ -79,6 +79,10 @@ __device__ __forceinline__ void finish(Subtile& subtile, const Params& p, const 
       .panels = panels,
       .room = {panels.room(p, 0), panels.room(p, 1)},
   };
+  // The commonest case gets straight code. Among the branches below, the compiler moves every value.
+  if (!(p.alpha || p.c.data || p.bias.data || p.preactivation || p.out.is_float32 || p.is_float16) && p.activation == Activation::kNone) {
+    return store<cutlass::bfloat16_t>(subtile, p.out.data, window);
+  }
   if (p.alpha && tile.gemm_k > 0) {
     const float alpha = p.alpha[tile.group];
     grouped::for_each_value(subtile, [&](float& x, int, int, int) { x *= alpha; });

@@ -14,7 +14,7 @@ from ..._core import Arrays, Handler, Launch
 from ..._core.planner import BlockedError
 from ..quantize import weights
 from ..quantize.quantized import E4M3
-from . import cuda
+from . import cuda, weight_only
 from .activations import FUSED, GATED, Activation
 from .cuda import resize
 from .operands import BLOCK, dequantized
@@ -45,7 +45,10 @@ def product(operands: Arrays, *, quantization: str | None = None, **params: Any)
         return _on_8_bits(operands, **params)
     if "rhs_scale" not in operands:
         return cuda.product(operands, **params)
-    return cuda.product(dequantized(operands, "rhs", operands["lhs"].dtype), **params)
+    try:
+        return weight_only.product(operands, **params)
+    except BlockedError:
+        return cuda.product(dequantized(operands, "rhs", operands["lhs"].dtype), **params)
 
 
 def _on_8_bits(operands: Arrays, *, launch: Launch, **params: Any) -> Arrays:
