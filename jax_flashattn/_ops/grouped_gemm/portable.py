@@ -121,8 +121,9 @@ def product(
 
 
 def _rounded_to_8_bits(x: jax.Array, block_shape: tuple[int, int]) -> jax.Array:
-    qvalue, scale = quantize(x, block_shape)
-    return qvalue.astype(scale.dtype) * spread(scale, block_shape, x.shape)
+    """For a tile of up to one block of rows."""
+    qvalue, scale = quantize(jnp.pad(x, [(0, BLOCK - x.shape[0]), (0, 0)]), block_shape)
+    return qvalue.astype(scale.dtype) * spread(scale, block_shape, qvalue.shape)
 
 
 @_over_batch_axes
