@@ -20,6 +20,7 @@ import norm_reference
 import pinning
 import pytest
 import routing_cases
+import scaled_reference
 from element_bounds import assert_within_bounds
 from fake_gpus import H100
 
@@ -77,6 +78,28 @@ def grouped_fused(dtype):
         lambda arrays: fused_cases.run(arrays, "swiglu", "cutlass"),
         arrays,
         lambda actual: fused_cases.assert_matches(actual, arrays, "swiglu"),
+    )
+
+
+@functools.cache
+def scaled_product():
+    *arrays, options = case = scaled_reference.product_case(
+        [1, 0, 2100, 63], 288, 1056, rows=2200, quantization="fp8"
+    )
+    return Program(
+        lambda arrays: scaled_reference.differentiate(*arrays, implementation="cutlass", **options),
+        arrays,
+        lambda actual: scaled_reference.assert_product_matches(actual, *case),
+    )
+
+
+@functools.cache
+def scaled_layer(dtype):
+    *arrays, options = case = scaled_reference.layer_case(300, 160, 256, dtype=dtype, quantization="fp8")
+    return Program(
+        lambda arrays: scaled_reference.differentiate_layer(*arrays, implementation="cutlass", **options),
+        arrays,
+        lambda actual: scaled_reference.assert_layer_matches(actual, *case),
     )
 
 
@@ -156,6 +179,10 @@ def program_for(name):
         return grouped_fused(row["dtype"])
     if name.startswith("grouped_gemm"):
         return grouped(row["dtype"], row["features"], row["pass"] == "dgrad")
+    if name.startswith("scaled_gemm"):
+        return scaled_product()
+    if name.startswith("scaled_cast"):
+        return scaled_layer(row["dtype"])
     if name.startswith("norm"):
         return norm(row["dtype"])
     assert name.startswith("kda"), f"{name} needs a program here"
