@@ -20,13 +20,31 @@ __device__ inline float scale_for(float largest) {
   return fminf(fmaxf(__fmul_rn(largest, 1.0f / kMax), kSmallestScale), kLargestScale);
 }
 
-// What multiplies the block's values before they are packed.
-__device__ inline float inverse_of(float scale) { return __frcp_rn(scale); }
+// What multiplies the block's values before they are packed: 1 / scale, correctly rounded. This is __frcp_rn
+// without its call for extreme exponents, which no scale has.
+__device__ inline float inverse_of(float scale) {
+  float estimate;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(scale));
+  return fmaf(estimate, fmaf(-scale, estimate, 1), estimate);
+}
 
-// Rounds to nearest even. Anything beyond kMax saturates, infinity too, and NaN stays NaN. One instruction
-// from sm89 on, and a slow emulation before.
+// `pack` for GPUs that lack the instruction. Adding 2^20 times the value's power of two rounds it to three
+// bits of mantissa, and leaves those and the leading one in the sum's lowest bits.
+__device__ inline uint32_t round_by_adding(float x) {
+  constexpr uint32_t kSmallestNormal = 121;  // Its exponent as a float32.
+  const float magnitude = fminf(fabsf(x), kMax);
+  const uint32_t exponent = max(__float_as_uint(magnitude) >> 23, kSmallestNormal);
+  const uint32_t steps = __float_as_uint(magnitude + __uint_as_float(exponent + 20 << 23)) & 31;
+  return x != x ? 0x7f : steps + 8 * (exponent - kSmallestNormal) | __float_as_uint(x) >> 24 & 0x80;
+}
+
+// Rounds to nearest even. Anything beyond kMax saturates, infinity too, and NaN stays NaN.
 __device__ inline uint16_t pack(float first, float second) {
+#if __CUDA_ARCH__ >= 890
   return __nv_cvt_float2_to_fp8x2(make_float2(first, second), __NV_SATFINITE, __NV_E4M3);
+#else
+  return round_by_adding(first) | round_by_adding(second) << 8;
+#endif
 }
 
 __device__ inline uint32_t pack(float first, float second, float third, float fourth) {

@@ -5,8 +5,7 @@
 //
 // The weights go from global memory straight into the left operand of mma.sync, and the eight choices are the
 // right one. A product may take its depth and its rows in any order, so a thread loads 8 adjacent columns at
-// 4 adjacent depths, and only has to pair up the depths. Of 8-bit weights it loads 16 columns, widens them
-// exactly, and scales each product in float32.
+// 4 adjacent depths, and only has to pair up the depths.
 //
 // On Hopper the second product's CTAs start while the first's finish, and load weights until their input is
 // ready. So the memory does not fall idle between the two.
@@ -14,7 +13,6 @@
 
 #include <cute/arch/mma_sm80.hpp>
 
-#include "arch/float8.cuh"
 #include "arch/sm80/shared_matrix.cuh"
 #include "experts/params.h"
 #include "experts/rows.h"
@@ -28,26 +26,9 @@ namespace jfa::experts {
 using namespace experts::sm80;
 
 constexpr int kWarps = 8;
-constexpr int kSlots = 8;  // The choices that a CTA serves.
-constexpr int kStep = 16;  // The depth of one mma.
-
-template <class Entry>
-struct DecodeConfig {
-  static constexpr DecodeRow kRow = Entry::kRow;
-  static constexpr bool kIs8Bit = kRow.weight_bits == 8;
-  using Element = ElementOf<kRow.dtype>;
-  using Weight = std::conditional_t<kIs8Bit, uint8_t, Element>;
-  static constexpr int kOwnColumns = sizeof(uint4) / sizeof(Weight);
-  static constexpr int kStrip = 8 * kOwnColumns;  // The columns that one load of a warp spans.
-
-  // A warp has the registers for 128 columns. The warps of a wider tile stand side by side.
-  static constexpr int kWarpColumns = smaller(kRow.tile_n, 128), kStrips = kWarpColumns / kStrip;
-  static constexpr int kWarpsAcross = kRow.tile_n / kWarpColumns, kWarpsDown = kWarps / kWarpsAcross;
-
-  // A thread's loads in flight: as many as fit the registers of two CTAs an SM, on every GPU of the family.
-  static constexpr int kLoads = kRow.loads ? kRow.loads : kRow.family == Family::kSm90 ? 16 : 8;
-  static constexpr int kSteps = kLoads / 4 / kStrips;
-};
+constexpr int kSlots = 8;   // The choices that a CTA serves.
+constexpr int kStep = 16;   // The depth of one mma.
+constexpr int kStrip = 64;  // The columns that one load of a warp spans.
 
 // Lists `own` and the next choices of its expert, or none if an earlier choice's CTA serves it. By one warp.
 __device__ inline void find_choices(int (&slots)[kSlots], const int32_t* experts, int count, int own) {
@@ -65,13 +46,11 @@ __device__ inline void find_choices(int (&slots)[kSlots], const int32_t* experts
   }
 }
 
-template <class Element>
-using Mma = std::conditional_t<std::is_same_v<Element, cutlass::half_t>, cute::SM80_16x8x16_F32F16F16F32_TN,
-                               cute::SM80_16x8x16_F32BF16BF16F32_TN>;
-
 // sums[j] += the columns 2j and 2j + 1 of `weights`, which has them at four depths, times `inputs`.
 template <class Element>
 __device__ __forceinline__ void add_step(float (&sums)[4][4], const uint4 (&weights)[4], uint2 inputs) {
+  using Mma = std::conditional_t<std::is_same_v<Element, cutlass::half_t>, cute::SM80_16x8x16_F32F16F16F32_TN,
+                                 cute::SM80_16x8x16_F32BF16BF16F32_TN>;
   constexpr unsigned kEven = 0x5410, kOdd = 0x7632;
 #pragma unroll
   for (int j = 0; j < 4; ++j) {
@@ -79,31 +58,8 @@ __device__ __forceinline__ void add_step(float (&sums)[4][4], const uint4 (&weig
       return __byte_perm(word_of(weights[depth], j), word_of(weights[depth + 1], j), column);
     };
     float (&c)[4] = sums[j];
-    Mma<Element>::fma(c[0], c[1], c[2], c[3], pair(0, kEven), pair(0, kOdd), pair(2, kEven), pair(2, kOdd),
-                      inputs.x, inputs.y, c[0], c[1], c[2], c[3]);
-  }
-}
-
-// Likewise for 8-bit weights, which all have one scale.
-template <class Element>
-__device__ __forceinline__ void add_step(float (&sums)[8][4], const uint4 (&weights)[4], uint2 inputs,
-                                         float scale) {
-  auto add = [&]<int Byte>(float (&sum)[4], int word) {
-    const uint32_t w[4] = {word_of(weights[0], word), word_of(weights[1], word), word_of(weights[2], word),
-                           word_of(weights[3], word)};
-    float c[4];
-    Mma<Element>::fma(c[0], c[1], c[2], c[3], e4m3::widen_pair<Element, Byte, Byte + 4>(w[0], w[1]),
-                      e4m3::widen_pair<Element, Byte + 1, Byte + 5>(w[0], w[1]),
-                      e4m3::widen_pair<Element, Byte, Byte + 4>(w[2], w[3]),
-                      e4m3::widen_pair<Element, Byte + 1, Byte + 5>(w[2], w[3]), inputs.x, inputs.y, 0, 0, 0,
-                      0);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) sum[i] = fmaf(scale, c[i], sum[i]);
-  };
-#pragma unroll
-  for (int word = 0; word < 4; ++word) {
-    add.template operator()<0>(sums[2 * word], word);
-    add.template operator()<2>(sums[2 * word + 1], word);
+    Mma::fma(c[0], c[1], c[2], c[3], pair(0, kEven), pair(0, kOdd), pair(2, kEven), pair(2, kOdd), inputs.x,
+             inputs.y, c[0], c[1], c[2], c[3]);
   }
 }
 
@@ -123,12 +79,12 @@ __device__ __forceinline__ void wait_for_previous_kernel() {
 template <class Entry>
 __global__ void __launch_bounds__(kWarps* kWarpThreads, 2)
     decode_kernel(const __grid_constant__ DecodeParams params, const bool is_first) {
-  using C = DecodeConfig<Entry>;
-  using Element = typename C::Element;
-  using Weight = typename C::Weight;
-  constexpr int kTileN = C::kRow.tile_n, kStrips = C::kStrips, kSteps = C::kSteps, kWarpsDown = C::kWarpsDown;
+  using Element = ElementOf<Entry::kRow.dtype>;
+  // A thread's loads in flight: as many as fit the registers of two CTAs an SM, on every GPU of the family.
+  constexpr int kLoads = Entry::kRow.family == Family::kSm90 ? 16 : 8;
+  constexpr int kTileN = Entry::kRow.tile_n, kStrips = kTileN / kStrip, kSteps = kLoads / 4 / kStrips;
   __shared__ int slots[kSlots];
-  __shared__ float partial_sums[kWarpsDown][kSlots][kTileN + 1];
+  __shared__ float partial_sums[kWarps][kSlots][kTileN + 1];
 
   if (is_first) {
     // Whatever the second product reads early is ready after this wait.
@@ -138,7 +94,8 @@ __global__ void __launch_bounds__(kWarps* kWarpThreads, 2)
   const DecodeProduct& p = is_first ? params.up : params.down;
   const int width = tile_width(p, kTileN), tiles = divide_up(p.width, width);
   const int first_column = blockIdx.x % tiles * width, own = blockIdx.x / tiles, expert = params.experts[own];
-  if (warp_index() == 0) find_choices(slots, params.experts, params.num_choices, own);
+  const int warp = warp_index();
+  if (warp == 0) find_choices(slots, params.experts, params.num_choices, own);
   __syncthreads();
   if (slots[0] < 0) return;
 
@@ -146,31 +103,24 @@ __global__ void __launch_bounds__(kWarps* kWarpThreads, 2)
   const int64_t stride = p.gating.is_gated ? 2 * p.width : p.width;
   const int octet = lane_index() / 4, own_depth = lane_index() % 4 * 4, choice = slots[octet];
   const Element* lhs = static_cast<const Element*>(p.lhs) + int64_t{choice / p.copies} * p.depth;
-  const int warp = warp_index() / C::kWarpsAcross;
-  const int own_column = warp_index() % C::kWarpsAcross * C::kWarpColumns + octet * C::kOwnColumns;
-  const Weight* rhs[kStrips];
+  const Element* rhs[kStrips];
   bool has_columns[kStrips];
 #pragma unroll
   for (int strip = 0; strip < kStrips; ++strip) {
-    const int in_tile = strip * C::kStrip + own_column, column = first_column + in_tile % width;
-    rhs[strip] = static_cast<const Weight*>(p.rhs) +
+    const int in_tile = strip * kStrip + octet * kVector, column = first_column + in_tile % width;
+    rhs[strip] = static_cast<const Element*>(p.rhs) +
                  (int64_t{expert} * p.depth + warp * kStep + own_depth) * stride + in_tile / width * p.width +
                  column;
     has_columns[strip] = column < p.width;
   }
 
-  const int scales_across = divide_up(stride, kScaleBlock);
-  const float* own_scales = p.scale + int64_t{expert} * divide_up(p.depth, kScaleBlock) * scales_across +
-                            (own_column / width * p.width + first_column + own_column % width) / kScaleBlock;
-
-  float sums[kStrips][C::kOwnColumns / 2][4] = {};
-  for (int first = warp * kStep; has_expert && first < p.depth; first += kWarpsDown * kSteps * kStep) {
+  float sums[kStrips][4][4] = {};
+  for (int first = warp * kStep; has_expert && first < p.depth; first += kWarps * kSteps * kStep) {
     uint4 weights[kSteps][kStrips][4];
     uint2 inputs[kSteps];
-    float scales[kSteps];
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      const int depth = first + step * kWarpsDown * kStep + own_depth;
+      const int depth = first + step * kWarps * kStep + own_depth;
 #pragma unroll
       for (int i = 0; i < 4 * kStrips; ++i) {
         const int strip = i % kStrips, down = i / kStrips;
@@ -178,34 +128,26 @@ __global__ void __launch_bounds__(kWarps* kWarpThreads, 2)
             load_vector(rhs[strip] + down * stride, has_columns[strip] && depth < p.depth);
       }
 #pragma unroll
-      for (const Weight*& next : rhs) next = jfa::sm80::opaque(next + kWarpsDown * kStep * stride);
-      const bool has_scale = C::kIs8Bit && has_columns[0] && depth < p.depth;
-      scales[step] =
-          has_scale ? __ldg(own_scales + unsigned(depth) / kScaleBlock * int64_t{scales_across}) : 0;
+      for (const Element*& next : rhs) next = jfa::sm80::opaque(next + kWarps * kStep * stride);
     }
     wait_for_previous_kernel<Entry>();
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      const int depth = first + step * kWarpsDown * kStep + own_depth;
+      const int depth = first + step * kWarps * kStep + own_depth;
       inputs[step] = choice >= 0 && depth < p.depth ? *reinterpret_cast<const uint2*>(lhs + depth) : uint2{};
     }
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
 #pragma unroll
-      for (int strip = 0; strip < kStrips; ++strip) {
-        if constexpr (C::kIs8Bit) {
-          add_step<Element>(sums[strip], weights[step][strip], inputs[step], scales[step]);
-        } else {
-          add_step<Element>(sums[strip], weights[step][strip], inputs[step]);
-        }
-      }
+      for (int strip = 0; strip < kStrips; ++strip)
+        add_step<Element>(sums[strip], weights[step][strip], inputs[step]);
     }
   }
 
 #pragma unroll
-  for (int i = 0; i < C::kWarpColumns / 4; ++i) {
-    const int strip = i / (2 * C::kOwnColumns), j = i % (2 * C::kOwnColumns) / 4, c = i % 4;
-    partial_sums[warp][lane_index() % 4 * 2 + c % 2][strip * C::kStrip + own_column + 2 * j + c / 2] =
+  for (int i = 0; i < 16 * kStrips; ++i) {
+    const int strip = i / 16, j = i / 4 % 4, c = i % 4;
+    partial_sums[warp][lane_index() % 4 * 2 + c % 2][strip * kStrip + octet * kVector + 2 * j + c / 2] =
         sums[strip][j][c];
   }
   __syncthreads();
@@ -217,7 +159,7 @@ __global__ void __launch_bounds__(kWarps* kWarpThreads, 2)
     auto preactivation = [&](int half) {
       float z = 0;
 #pragma unroll
-      for (int each = 0; each < kWarpsDown; ++each) z += partial_sums[each][slot][half * width + in_tile];
+      for (int each = 0; each < kWarps; ++each) z += partial_sums[each][slot][half * width + in_tile];
       if (p.bias && has_expert)
         z += float(static_cast<const Element*>(p.bias)[expert * stride + half * p.width + column]);
       return z;
