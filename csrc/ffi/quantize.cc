@@ -29,11 +29,12 @@ class Quantize : public Handler {
     p.c = checked_count("the number of columns", x[3], kRun);
     p.rows = checked_count("a block's height", call.attribute<int32_t>("rows"));
     p.columns = checked_count("a block's width", call.attribute<int32_t>("columns"), kRun);
+    p.blocks_down = divide_up(p.r, p.rows), p.blocks_across = divide_up(p.c, p.columns);
     checked_count("the number of runs in a block", p.block_runs());
     checked_count("the number of chunks", p.blocks() * p.block_chunks());
 
     p.x = call.required("x", dtype_, {x[0], p.r, p.h, p.c});
-    p.scale = call.required<float>("scale", {x[0], p.blocks_down(), p.h, p.blocks_across()});
+    p.scale = call.required<float>("scale", {x[0], p.blocks_down, p.h, p.blocks_across});
     auto bytes = [&](std::string_view name, int rows, int columns) {
       return static_cast<uint8_t*>(call.required(name, DType::kFloat8E4m3fn, {x[0], rows, p.h, columns}));
     };

@@ -1,4 +1,4 @@
-// The planner of `quantize`. The block's size decides the row, and no setting changes a result:
+// The planner of `quantize`. The block's size decides the kind of kernel, and no setting changes a result:
 //
 //   team   how many threads hold a block
 //   lag    how many chunks a CTA's second read is behind its first
@@ -20,11 +20,9 @@ inline std::vector<Plan> plan_quantize(const Params& p, DType dtype, Kind kind, 
       if (row.family != family || row.dtype != dtype || row.kind != kind) continue;
       if (kind == Kind::kTransposing) plans.push_back({row.name, {}, gpu.multiprocessors, 0});
       if (kind == Kind::kHeld) {
-        // Small teams keep more loads in flight, but four threads are needed to write a whole sector.
-        const int least = std::bit_ceil<unsigned>(divide_up(p.block_runs(), kThreadRuns));
-        const int rule = larger(least, smaller<int>(4, std::bit_ceil<unsigned>(p.block_runs())));
-        for (int team = rule; team <= smaller(4 * rule, kThreads); team *= 2)
-          plans.push_back({row.name, {{"team", team}}, gpu.multiprocessors, 0});
+        const int team = std::bit_ceil<unsigned>(divide_up(p.block_runs(), row.thread_runs));
+        if (team <= kThreads) plans.push_back({row.name, {{"team", team}}, gpu.multiprocessors, 0});
+        if (team < kThreads) plans.push_back({row.name, {{"team", 2 * team}}, gpu.multiprocessors, 0});
       }
       if (kind == Kind::kChunked) {
         // Beyond one block's chunks, a longer lag means less waiting and more for L2 to hold.

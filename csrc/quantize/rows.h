@@ -16,6 +16,7 @@ struct Row {
   Family family;
   DType dtype;  // Of x.
   Kind kind;
+  int thread_runs;  // How many runs a thread holds.
 };
 
 }  // namespace jfa::quantize

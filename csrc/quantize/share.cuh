@@ -5,7 +5,7 @@
 #include "arch/fragment.cuh"
 #include "quantize/params.h"
 
-namespace jfa::quantize::sm80 {
+namespace jfa::quantize {
 
 // Where a block lies in x, and its true size.
 struct Block {
@@ -16,7 +16,7 @@ struct Block {
 
   // A number past the last block gives an empty one.
   __device__ Block(const Params& p, unsigned number) : stride(int64_t{p.h} * p.c) {
-    const unsigned across = p.blocks_across(), down = p.blocks_down();
+    const unsigned across = p.blocks_across, down = p.blocks_down;
     const int column = number % across * p.columns, h = number / across % p.h;
     const int row = number / across / p.h % down * p.rows;
     const int64_t a = number / across / p.h / down;
@@ -25,36 +25,59 @@ struct Block {
     rows = a < p.a ? smaller(p.rows, p.r - row) : 0;
     row_runs = smaller(p.columns, p.c - column) / kRun;
   }
-
-  // The index of a run's first value, or -1 if the block has no such run.
-  __device__ int64_t index(unsigned row, unsigned run) const {
-    return row < rows && run < row_runs ? first + row * stride + run * kRun : -1;
-  }
-
-  // Likewise, with the runs counted row by row.
-  __device__ int64_t index(unsigned run) const { return index(run / row_runs, run % row_runs); }
 };
 
-template <DType Type>
+// Where a thread's runs start in x, or -1 for those that the block lacks.
+template <int Runs>
+struct Places {
+  int64_t indices[Runs];
+
+  // The block's runs `first`, `first` + `step` and so on, counted row by row.
+  __device__ __forceinline__ Places(const Block& block, unsigned first, unsigned step)
+      : Places(block, first / block.row_runs, first % block.row_runs, step / block.row_runs,
+               step % block.row_runs) {}
+
+  // Likewise, with both given as rows and runs.
+  __device__ __forceinline__ Places(const Block& block, unsigned row, unsigned run, unsigned down,
+                                    unsigned across) {
+#pragma unroll
+    for (int64_t& index : indices) {
+      index = row < block.rows && run < block.row_runs ? block.first + row * block.stride + run * kRun : -1;
+      row += down, run += across;
+      if (across > 0 && run >= block.row_runs) ++row, run -= block.row_runs;
+    }
+  }
+};
+
+template <DType Type, int Runs>
 class Share {
  public:
-  // Run i is the one at index(i), or zeros if that is -1.
-  template <class Index>
-  __device__ __forceinline__ Share(const void* x, Index index) {
+  // A missing run is zeros.
+  __device__ __forceinline__ Share(const void* x, const Places<Runs>& places) {
 #pragma unroll
-    for (int i = 0; i < kThreadRuns; ++i) {
-      const int64_t at = index(i);
+    for (int i = 0; i < Runs; ++i) {
+      const int64_t at = places.indices[i];
 #pragma unroll
       for (int v = 0; v < kVectors; ++v)
         vectors_[i][v] = at < 0 ? uint4{} : __ldg(static_cast<const uint4*>(x) + (at >> 3) * kVectors + v);
     }
   }
 
+  // The largest magnitude that is not NaN.
   __device__ __forceinline__ float largest() const {
-    float result = 0;
+    if constexpr (Type == DType::kFloat32) {
+      float result = 0;
 #pragma unroll
-    for (int i = 0; i < kThreadRuns * kRun; ++i) result = fmaxf(result, fabsf(value(i / kRun, i % kRun)));
-    return result;
+      for (int i = 0; i < Runs * kRun; ++i) result = fmaxf(result, fabsf(value(i / kRun, i % kRun)));
+      return result;
+    } else {
+      using Pair = std::conditional_t<Type == DType::kFloat16, __half2, __nv_bfloat162>;
+      Pair result{};
+#pragma unroll
+      for (int i = 0; i < Runs * kRun / 2; ++i)
+        result = __hmax2(result, __habs2(reinterpret_cast<const Pair*>(vectors_)[i]));
+      return fmaxf(__low2float(result), __high2float(result));
+    }
   }
 
   __device__ __forceinline__ uint2 packed_run(int run, float inverse) const {
@@ -63,15 +86,14 @@ class Share {
 
   // The j-th value of every run.
   __device__ __forceinline__ uint2 packed_column(int j, float inverse) const {
-    static_assert(kThreadRuns == kRun);
+    static_assert(Runs == kRun);
     return pack([&](int run) { return value(run, j) * inverse; });
   }
 
-  template <class Index>
-  __device__ __forceinline__ void store(uint8_t* qvalue, float inverse, Index index) const {
+  __device__ __forceinline__ void store(uint8_t* qvalue, float inverse, const Places<Runs>& places) const {
 #pragma unroll
-    for (int i = 0; i < kThreadRuns; ++i) {
-      if (const int64_t at = index(i); at >= 0)
+    for (int i = 0; i < Runs; ++i) {
+      if (const int64_t at = places.indices[i]; at >= 0)
         *reinterpret_cast<uint2*>(qvalue + at) = packed_run(i, inverse);
     }
   }
@@ -94,11 +116,12 @@ class Share {
     }
   }
 
-  uint4 vectors_[kThreadRuns][kVectors];
+  uint4 vectors_[Runs][kVectors];
 };
 
 // The maximum over each `team` adjacent threads, a power of two. By the whole CTA, and at most once.
 __device__ inline float team_max(float x, int team) {
+#pragma unroll 1
   for (int distance = 1; distance < smaller(team, kWarpThreads); distance *= 2)
     x = fmaxf(x, __shfl_xor_sync(kWholeWarp, x, distance));
   if (team <= kWarpThreads) return x;
@@ -106,8 +129,9 @@ __device__ inline float team_max(float x, int team) {
   if (lane_index() == 0) maxima[threadIdx.x / kWarpThreads] = x;
   __syncthreads();
   const int first = (threadIdx.x & -team) / kWarpThreads;
+#pragma unroll 1
   for (int warp = 0; warp < team / kWarpThreads; ++warp) x = fmaxf(x, maxima[first + warp]);
   return x;
 }
 
-}  // namespace jfa::quantize::sm80
+}  // namespace jfa::quantize

@@ -45,6 +45,6 @@ def _block_maxima(x: jax.Array, block_shape: Sequence[int]) -> jax.Array:
     sizes = [
         size if size == 1 else max(min(size, n), 1) for size, n in zip(block_shape, x.shape, strict=True)
     ]
-    x = jnp.pad(x, [(0, -n % size) for size, n in zip(sizes, x.shape, strict=True)])
+    x = jax.lax.pad(x, np.float32(0), [(0, -n % size, 0) for size, n in zip(sizes, x.shape, strict=True)])
     split = [part for size, n in zip(sizes, x.shape, strict=True) for part in (n // size, size)]
     return x.reshape(split).max(range(1, len(split), 2), initial=0)
