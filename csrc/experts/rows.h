@@ -31,7 +31,7 @@ struct DecodeRow {
   DType dtype;
   int weight_bits;  // 16 for weights in `dtype`, and 8 for float8_e4m3fn.
   int tile_n;       // The columns of rhs that a CTA reads.
-  int loads = 0;
+  int stages = 0;   // Of 8-bit weights, 16 KB each.
 };
 
 }  // namespace jfa::experts
