@@ -12,12 +12,19 @@ from jax import P, lax
 from jax.sharding import AbstractMesh
 
 from .._core import Arrays, Obstacle, mesh_axes, warn_of_gather, watch_weights
+from .._ops.grouped_gemm.operands import BLOCK
+from .grouped_dense import Kernel, values_of
 
 _NAME = "MixtureOfExperts"
 _UNNAMED_SPLIT = Obstacle(
     "Auto mesh axes split the experts' weights in a way that the call does not name",
     "Pass expert_axis if they split the experts, and hidden_axis if they split their width",
 )
+
+
+def kernel_of(layer: Any) -> Kernel:
+    """That of a layer's parameters, or of a module, where it may be an NNX variable."""
+    return layer.kernel.get_value() if hasattr(layer.kernel, "get_value") else layer.kernel
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,6 +124,19 @@ class ExpertLayout:
                 f"{width // split}, since hidden_axis splits them"
             )
 
+    def check_whole_blocks(self, width: int, is_flat: bool) -> None:
+        """For quantised kernels. `is_flat` says that the gates and the values share one axis."""
+        shards = math.prod(self.mesh.shape[axis] for axis in self.hidden_axes)
+        if shards > 1 and width % (shards * BLOCK):
+            raise ValueError(
+                f"hidden_features is {width}; expected a multiple of {shards * BLOCK}, to split the blocks "
+                f"of Quantized kernels over {self.hidden_axes}"
+            )
+        if shards > 1 and is_flat:
+            raise ValueError(
+                f"up.kernel is [E, D, 2F]; expected [E, D, 2, F], to split F over {self.hidden_axes}"
+            )
+
     def on_each_device(self, function: Callable[..., Any], tokens: Arrays, parameters: Any) -> Any:
         """`function(self, tokens, parameters)` on each device's shards. It gives (y, loss, load).
 
@@ -143,7 +163,7 @@ class ExpertLayout:
             if not set(hidden) & set(self.mesh.auto_axes):  # The watch allows only a split of the first axis.
                 for layer in (parameters.up, parameters.down):
                     x = watch_weights(
-                        tokens["x"], layer.kernel[...], mesh_axes(experts), _NAME, _UNNAMED_SPLIT
+                        tokens["x"], values_of(kernel_of(layer)), mesh_axes(experts), _NAME, _UNNAMED_SPLIT
                     )
                     tokens = {**tokens, "x": x}
             if self.mesh.explicit_axes:

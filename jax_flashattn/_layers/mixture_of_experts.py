@@ -17,7 +17,12 @@ from .._ops.experts.api import check_activation, check_widths
 from .._ops.experts.layer import ExpertActivation, activate
 from .._ops.experts.sorting import Sorting, localize
 from .._ops.grouped_gemm import Activation
-from .expert_parallelism import ExpertLayout
+from .._ops.grouped_gemm.activations import GATED
+from .._ops.grouped_gemm.api import check_quantization
+from .._ops.grouped_gemm.operands import Quantization
+from .._ops.quantize.quantized import is_quantized
+from .expert_parallelism import ExpertLayout, kernel_of
+from .grouped_dense import compute_dtype, kernel_operands, values_of
 from .routing import Routing, RoutingRule, count_choices, router_logits
 
 Router = Callable[[jax.Array], jax.Array | tuple[jax.Array, jax.Array]]
@@ -26,7 +31,7 @@ Router = Callable[[jax.Array], jax.Array | tuple[jax.Array, jax.Array]]
 class Dense(NamedTuple):
     """The parameters of a submodule."""
 
-    kernel: jax.Array
+    kernel: Any  # Those of `up` and `down` may be `Quantized`.
     bias: jax.Array | None = None
 
 
@@ -61,6 +66,7 @@ class Mixture:
     shared_features: int | None
     activation: ExpertActivation
     dtype: DTypeLike | None
+    quantization: Quantization
     implementation: Implementation
 
     def __post_init__(self) -> None:
@@ -68,6 +74,7 @@ class Mixture:
         if self.shared_features is not None:
             check_counts(shared_features=self.shared_features)
         check_activation(self.activation)
+        check_quantization(self.quantization)
         check_implementation(self.implementation)
 
     def __call__(
@@ -78,8 +85,15 @@ class Mixture:
         own_router: Router | None,
         **mesh_options: Any,
     ) -> Mixed:
-        layout = ExpertLayout.find(x, parameters.up.kernel[...], **mesh_options)
-        layout.check_width("hidden_features", self.hidden_features, parameters.up.kernel[...])
+        up, down = kernel_of(parameters.up), kernel_of(parameters.down)
+        layout = ExpertLayout.find(x, values_of(up), **mesh_options)
+        if is_quantized(up) or is_quantized(down):
+            is_flat = layout_of(self.activation) in GATED and values_of(up).ndim == 3
+            layout.check_whole_blocks(self.hidden_features, is_flat)
+        layout.check_width("hidden_features", self.hidden_features, values_of(up))
+        for name in ("router", "shared_up", "shared_down"):
+            if isinstance(layer := getattr(parameters, name), Dense) and is_quantized(layer.kernel):
+                raise TypeError(f"{name}.kernel is Quantized; expected that only of up and down")
         if parameters.shared_up and self.shared_features:
             layout.check_width("shared_features", self.shared_features, parameters.shared_up.kernel)
         tokens = {"x": x}
@@ -111,12 +125,15 @@ class Mixture:
         shape = tokens["x"].shape
         tokens = {name: lax.collapse(x[None], 0, len(shape)) for name, x in tokens.items()}
         x, up, down = tokens["x"], parameters.up, parameters.down
-        dtype = jnp.dtype(self.dtype or jnp.result_type(x, *jax.tree.leaves((up, down))))
+        dtype = compute_dtype(self.dtype, x, (up, down))
         routing = self._route(tokens, parameters, dtype, layout.token_axes)
 
         x, down = layout.share_along_hidden(x.astype(dtype), down)
         pool, experts, weights = map(layout.gather_tokens, (x, routing.experts, routing.weights))
-        weights, offset = weights.astype(accumulator_dtype(dtype)), layout.first_expert(up.kernel.shape[0])
+        weights, offset = (
+            weights.astype(accumulator_dtype(dtype)),
+            layout.first_expert(len(values_of(kernel_of(up)))),
+        )
         out = layout.sum_to_owners(self._experts(pool, experts, weights, offset, up, down))
         if parameters.shared_up and parameters.shared_down:
             out += self._shared_expert(x, parameters.shared_up, parameters.shared_down, tokens.get("mask"))
@@ -147,7 +164,7 @@ class Mixture:
         up: Any,
         down: Any,
     ) -> jax.Array:
-        here = up.kernel.shape[0]
+        here = len(values_of(kernel_of(up)))
         if not isinstance(up, Dense):
             experts, weights = localize(experts, weights, offset, here)
             sorting = Sorting.of(experts, here, implementation=self.implementation)
@@ -155,17 +172,19 @@ class Mixture:
             for layer in (up, down):
                 rows = layer(rows, sorting.group_sizes, group_offset=None)
             return sorting.combine(rows, weights)
-        operands = {"up": lax.collapse(up.kernel, 2), "down": down.kernel}
-        for name, bias in (("up_bias", up.bias), ("down_bias", down.bias)):
-            if bias is not None:
-                operands[name] = lax.collapse(bias, 1)
-        operands = {name: array.astype(x.dtype) for name, array in operands.items()}
+        operands = {}
+        for name, layer in (("up", up), ("down", down)):
+            kernel = kernel_operands(name, layer.kernel, x.dtype, self.quantization)
+            operands |= {key: lax.collapse(array, 2) for key, array in kernel.items()}
+            if layer.bias is not None:
+                operands[f"{name}_bias"] = lax.collapse(layer.bias, 1).astype(x.dtype)
         check_widths(self.activation, operands["up"], operands["down"])
         operands |= {"x": as_floats("x", x), "weights": weights}
-        if decoding.serves(operands, self.rule.num_experts, self.activation, self.implementation):
-            return decoding.apply(operands, experts, offset, self.activation, self.implementation)
+        count, how = self.rule.num_experts, (self.activation, self.implementation)
+        if not self.quantization and decoding.serves(operands, count, *how):
+            return decoding.apply(operands, experts, offset, *how)
         experts, operands["weights"] = localize(experts, weights, offset, here)
-        return bounded.apply(operands, experts, self.rule.num_experts, self.activation, self.implementation)
+        return bounded.apply(operands, experts, count, *how, self.quantization)
 
     def _shared_expert(self, x: jax.Array, up: Dense, down: Dense, mask: jax.Array | None) -> jax.Array:
         @jax.checkpoint  # It keeps the pre-activation alone, as the routed experts do.

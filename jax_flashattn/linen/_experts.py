@@ -1,6 +1,6 @@
 """A mixture of experts for Flax Linen."""
 
-import functools
+import dataclasses
 import math
 from typing import Any
 
@@ -10,7 +10,7 @@ from flax import linen
 from flax.typing import Dtype, Initializer
 
 from .._core import Implementation
-from .._layers.grouped_dense import initialize_groups, output_axes
+from .._layers.grouped_dense import output_axes
 from .._layers.mixture_of_experts import (
     Dense,
     Mixture,
@@ -22,6 +22,8 @@ from .._layers.mixture_of_experts import (
 )
 from .._layers.routing import RoutingRule, ScoreFunction, rebalance
 from .._ops.experts.layer import ExpertActivation
+from .._ops.grouped_gemm.operands import Quantization
+from ._grouped import grouped_param
 
 
 class _Dense(linen.Module):
@@ -41,8 +43,7 @@ class _Dense(linen.Module):
 
             if self.num_groups is None:
                 return self.param(name, one_layer)
-            per_group = functools.partial(initialize_groups, initializer)
-            return self.param(name, per_group, self.num_groups, inputs, outputs, self.param_dtype)
+            return grouped_param(self, name, initializer, self.num_groups, inputs, outputs)
 
         kernel = param("kernel", self.kernel_init, (features,))
         return Dense(kernel, None if self.bias_init is None else param("bias", self.bias_init, ()))
@@ -79,6 +80,7 @@ class MixtureOfExperts(linen.Module):
     bias_init: Initializer = linen.initializers.zeros_init()
     down_bias_init: Initializer | None = None
     implementation: Implementation = None
+    quantization: Quantization = dataclasses.field(default=None, kw_only=True)
 
     @linen.compact
     def __call__(
@@ -98,7 +100,8 @@ class MixtureOfExperts(linen.Module):
         check_router(self.router, self.use_router_bias)
         rate = checked_rate(balancing_rate, self.use_balancing_bias)
         widths = self.hidden_features, self.shared_features
-        mixture = Mixture(RoutingRule.of(self), *widths, self.activation, self.dtype, self.implementation)
+        how = self.dtype, self.quantization, self.implementation
+        mixture = Mixture(RoutingRule.of(self), *widths, self.activation, *how)
         bias = None
         if self.use_balancing_bias:
             bias = self.variable("batch_stats", "balancing_bias", jnp.zeros, self.num_experts, jnp.float32)

@@ -1,17 +1,42 @@
 """A grouped dense layer for Flax Linen."""
 
+import dataclasses
 import functools
+import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import linen
-from flax.linen.dtypes import promote_dtype
 from flax.typing import Dtype, Initializer
 
 from .._core import Implementation
 from .._core.arguments import check_counts
 from .._layers import grouped_dense
 from .._ops.grouped_gemm import Activation
+from .._ops.grouped_gemm.operands import Quantization
+from .._ops.quantize.quantized import is_quantized
+
+
+def grouped_param(
+    module: linen.Module,
+    name: str,
+    initializer: Initializer,
+    groups: int,
+    inputs: tuple[int, ...],
+    outputs: tuple[int, ...],
+) -> Any:
+    """[groups, *inputs, *outputs]. If the variables hold a `Quantized`, its `outputs` may be one axis."""
+    stored = linen.meta.unbox(module.get_variable("params", name))
+    if not is_quantized(stored):
+        per_group = functools.partial(grouped_dense.initialize_groups, initializer)
+        return module.param(name, per_group, groups, inputs, outputs, module.param_dtype)
+    shape = (groups, *inputs, *outputs)
+    if stored.qvalue.shape not in (shape, (groups, *inputs, math.prod(outputs))):
+        raise ValueError(
+            f"{'/'.join((*module.path, name))} has shape {stored.qvalue.shape}; expected {shape}"
+        )
+    return stored
 
 
 class GroupedDense(linen.Module):
@@ -30,6 +55,7 @@ class GroupedDense(linen.Module):
         param_dtype: The dtype of the parameters.
         kernel_init: Called for each group with a matrix's shape, as `linen.Dense` calls it.
         bias_init: Called for each group with the shape of its bias.
+        quantization: As in `grouped_matmul`. The parameters stay in `param_dtype`.
         implementation: As in `grouped_matmul`.
     """
 
@@ -42,6 +68,7 @@ class GroupedDense(linen.Module):
     kernel_init: Initializer = linen.initializers.lecun_normal()
     bias_init: Initializer = linen.initializers.zeros_init()
     implementation: Implementation = None
+    quantization: Quantization = dataclasses.field(default=None, kw_only=True)
 
     @linen.compact
     def __call__(self, x: jax.Array, group_sizes: jax.Array) -> jax.Array:
@@ -53,12 +80,19 @@ class GroupedDense(linen.Module):
         """
         check_counts(num_groups=self.num_groups, features=self.features)
         outputs = grouped_dense.output_axes(self.features, self.activation)
-
-        def param(name: str, initializer: Initializer, inputs: tuple[int, ...]) -> jax.Array:
-            per_group = functools.partial(grouped_dense.initialize_groups, initializer)
-            return self.param(name, per_group, self.num_groups, inputs, outputs, self.param_dtype)
-
-        kernel = param("kernel", self.kernel_init, x.shape[-1:])
-        bias = param("bias", self.bias_init, ()) if self.use_bias else None
-        x, kernel, bias = promote_dtype(x, kernel, bias, dtype=self.dtype)
-        return grouped_dense.apply(x, group_sizes, kernel, bias, self.activation, self.implementation)
+        kernel = grouped_param(self, "kernel", self.kernel_init, self.num_groups, x.shape[-1:], outputs)
+        bias = (
+            grouped_param(self, "bias", self.bias_init, self.num_groups, (), outputs)
+            if self.use_bias
+            else None
+        )
+        return grouped_dense.apply(
+            x,
+            group_sizes,
+            kernel,
+            bias,
+            activation=self.activation,
+            dtype=self.dtype,
+            quantization=self.quantization,
+            implementation=self.implementation,
+        )

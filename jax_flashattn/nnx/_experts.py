@@ -21,7 +21,8 @@ from .._layers.mixture_of_experts import (
 )
 from .._layers.routing import RoutingRule, ScoreFunction, rebalance
 from .._ops.experts.layer import ExpertActivation
-from ._grouped import GroupedDense
+from .._ops.grouped_gemm.operands import Quantization
+from ._grouped import GroupedDense, value_of
 
 _KERNEL_INIT = nnx.initializers.lecun_normal()
 _BIAS_INIT = nnx.initializers.zeros_init()
@@ -32,7 +33,7 @@ class MixtureOfExperts(nnx.Module):
 
     By default the experts are SwiGLU, and their outputs are weighted by the softmax of their router logits.
     The submodules are `router`, an `nnx.Linear` that computes in float32, and `up` and `down`, both
-    `GroupedDense`, whose parameters run through `expert_mlp`.
+    `GroupedDense`, whose parameters run through `expert_mlp`. Their kernels may be set to `Quantized` ones.
 
     Args:
         features: The width of the input and the output.
@@ -66,6 +67,7 @@ class MixtureOfExperts(nnx.Module):
         shared_down_kernel_init: For `shared_down`.
         bias_init: For `up`, and for `down` unless `down_bias_init` is given.
         down_bias_init: For `down`.
+        quantization: As in `expert_mlp`, for the routed experts. The parameters stay in `param_dtype`.
         implementation: As in `grouped_matmul`.
         rngs: Draws the parameters.
     """
@@ -97,6 +99,7 @@ class MixtureOfExperts(nnx.Module):
         shared_down_kernel_init: Initializer | None = None,
         bias_init: Initializer = _BIAS_INIT,
         down_bias_init: Initializer | None = None,
+        quantization: Quantization = None,
         implementation: Implementation = None,
         rngs: nnx.Rngs,
     ) -> None:
@@ -115,7 +118,8 @@ class MixtureOfExperts(nnx.Module):
         self.has_own_router = router is not None
         self.activation = activation
         self.shared_features = shared_features
-        self._mixture(activation, dtype, implementation)  # Checks the options before any weight is drawn.
+        # Checks the options before any weight is drawn.
+        self._mixture(activation, dtype, quantization, implementation)
 
         common: dict[str, Any] = {"param_dtype": param_dtype, "rngs": rngs}
         if router is None:
@@ -127,6 +131,7 @@ class MixtureOfExperts(nnx.Module):
         self.router: Any = router
         common["dtype"] = dtype
         grouped: dict[str, Any] = common | {"use_bias": use_bias, "implementation": implementation}
+        grouped["quantization"] = quantization
         self.up = GroupedDense(
             num_experts,
             features,
@@ -187,7 +192,8 @@ class MixtureOfExperts(nnx.Module):
         activation = self.activation
         if not callable(activation):
             activation = getattr(self.up, "activation", activation)
-        mixture = self._mixture(activation, self.up.dtype, getattr(self.up, "implementation", None))
+        how = (getattr(self.up, name, None) for name in ("quantization", "implementation"))
+        mixture = self._mixture(activation, self.up.dtype, *how)
         out, balance_loss, load = mixture(
             self._parameters(),
             x,
@@ -201,9 +207,9 @@ class MixtureOfExperts(nnx.Module):
             self.balancing_bias[...] = rebalance(self.balancing_bias[...], load, rate)
         return out, balance_loss
 
-    def _mixture(self, activation: ExpertActivation, dtype: Dtype, implementation: Implementation) -> Mixture:
+    def _mixture(self, activation: ExpertActivation, dtype: Dtype, *how: Any) -> Mixture:
         widths = self.hidden_features, self.shared_features
-        return Mixture(RoutingRule.of(self), *widths, activation, dtype, implementation)
+        return Mixture(RoutingRule.of(self), *widths, activation, dtype, *how)
 
     def _parameters(self) -> Parameters:
         """A submodule that the user has replaced, with an adapter for example, is passed whole."""
@@ -223,8 +229,9 @@ class MixtureOfExperts(nnx.Module):
 
 
 def _dense(layer: Any) -> Dense:
-    return Dense(layer.kernel[...], None if layer.bias is None else layer.bias[...])
+    return Dense(value_of(layer.kernel), value_of(layer.bias))
 
 
 def _are_one_mlp(up: GroupedDense, down: GroupedDense) -> bool:
-    return (up.dtype, up.implementation, None) == (down.dtype, down.implementation, down.activation)
+    options = ("dtype", "quantization", "implementation")
+    return down.activation is None and all(getattr(up, name) == getattr(down, name) for name in options)

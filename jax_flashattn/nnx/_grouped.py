@@ -6,16 +6,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from flax.nnx.nn.dtypes import promote_dtype
 from flax.typing import Dtype, Initializer
 
 from .._core import Implementation, check_implementation
 from .._core.arguments import check_counts
 from .._layers import grouped_dense
 from .._ops.grouped_gemm import Activation, check_activation
+from .._ops.grouped_gemm.api import check_quantization
+from .._ops.grouped_gemm.operands import Quantization
 
 _KERNEL_INIT = nnx.initializers.lecun_normal()
 _BIAS_INIT = nnx.initializers.zeros_init()
+
+
+def value_of(parameter: Any) -> Any:
+    """An array, a `Quantized` or None, whether or not a variable holds it."""
+    return parameter.get_value() if isinstance(parameter, nnx.Variable) else parameter
 
 
 def _grouped_param(initializer: Initializer, *args: Any) -> nnx.Param:
@@ -37,7 +43,8 @@ class GroupedDense(nnx.Module):
     """One dense layer for each group of consecutive rows, with the bias and the activation fused.
 
     The parameters are `kernel`, [G, K, N], and `bias`, [G, N]. With a gated activation they are
-    [G, K, 2, N] and [G, 2, N], the gate first, and the output still has N features.
+    [G, K, 2, N] and [G, 2, N], the gate first, and the output still has N features. `kernel` may be set to
+    a `Quantized` in blocks of 128 along K and N.
 
     Args:
         num_groups: G.
@@ -51,6 +58,7 @@ class GroupedDense(nnx.Module):
         kernel_init: Called for each group with a matrix's shape, as `nnx.Linear` calls it. Partitioning
             metadata names the axes of the whole parameter.
         bias_init: Likewise.
+        quantization: As in `grouped_matmul`. The parameters stay in `param_dtype`.
         implementation: As in `grouped_matmul`.
         rngs: Draws the parameters.
     """
@@ -67,11 +75,13 @@ class GroupedDense(nnx.Module):
         param_dtype: Dtype = jnp.float32,
         kernel_init: Initializer = _KERNEL_INIT,
         bias_init: Initializer = _BIAS_INIT,
+        quantization: Quantization = None,
         implementation: Implementation = None,
         rngs: nnx.Rngs,
     ) -> None:
         check_counts(num_groups=num_groups, in_features=in_features, out_features=out_features)
         check_activation(activation)
+        check_quantization(quantization)
         check_implementation(implementation)
         self.num_groups = num_groups
         self.in_features = in_features
@@ -80,6 +90,7 @@ class GroupedDense(nnx.Module):
         self.activation = activation
         self.dtype = dtype
         self.param_dtype = param_dtype
+        self.quantization = quantization
         self.implementation = implementation
 
         outputs = grouped_dense.output_axes(out_features, activation)
@@ -101,8 +112,14 @@ class GroupedDense(nnx.Module):
             group_offset: If given, the layer holds only the G groups that start at this index of a longer
                 `group_sizes`.
         """
-        bias = None if self.bias is None else self.bias[...]
-        x, kernel, bias = promote_dtype((x, self.kernel[...], bias), dtype=self.dtype)
         return grouped_dense.apply(
-            x, group_sizes, kernel, bias, self.activation, self.implementation, group_offset
+            x,
+            group_sizes,
+            value_of(self.kernel),
+            value_of(self.bias),
+            activation=self.activation,
+            dtype=self.dtype,
+            quantization=self.quantization,
+            implementation=self.implementation,
+            group_offset=group_offset,
         )
