@@ -7,7 +7,9 @@ from typing import Any
 
 import jax
 
-from .errors import as_user_error
+from jax_flashattn.models import ModelConfig
+
+from .errors import UserError, as_user_error
 from .options import ComputeOptions
 
 # Several of our handlers share a custom call's name, and are told apart by its attribute `target`.
@@ -36,7 +38,20 @@ def model_options(options: ComputeOptions) -> dict[str, Any]:
         "grouped_matmul": options.expert_implementation or shared,
         "kda": options.kda_implementation or shared,
     }
-    return {"dtype": choose_dtype(options), "implementation": implementation}
+    quantization = "fp8" if options.fp8 else None
+    return {"dtype": choose_dtype(options), "quantization": quantization, "implementation": implementation}
+
+
+def check_fp8(config_class: type[ModelConfig], options: ComputeOptions) -> None:
+    if options.fp8 and not hasattr(config_class, "num_experts"):
+        raise UserError(
+            f"--fp8 quantises experts, and a {config_class.model_type} model has none; use a moe model."
+        )
+
+
+def describe_computation(options: ComputeOptions) -> str:
+    experts = " with fp8 experts" if options.fp8 else ""
+    return f"{choose_dtype(options)}{experts} on {jax.devices()[0].device_kind}"
 
 
 def matmul_precision(options: ComputeOptions) -> contextlib.AbstractContextManager:

@@ -25,6 +25,7 @@ def main(config_class: type[ModelConfig], argv: Sequence[str] | None = None) -> 
         parsed = evaluation_parser(config_class).parse_args(argv)
         given = flags.config_fields(config_class, parsed)
         options = flags.to_options(EvaluationOptions, parsed, config_fields=given)
+        device.check_fp8(config_class, options)
         with device.matmul_precision(options):
             print(json.dumps(evaluate(config_class, options)))
 
@@ -56,7 +57,7 @@ def evaluate(config_class: type[ModelConfig], options: EvaluationOptions) -> dic
     scorer = Scorer(model, min(options.batch_size, len(windows)), width, packed=tokens.of_documents)
     path = device.describe_path(scorer.lowered)
     print(f"data: {tokens}")
-    print(f"path: {path}, {device.choose_dtype(options)} on {jax.devices()[0].device_kind}", flush=True)
+    print(f"path: {path}, {device.describe_computation(options)}", flush=True)
 
     generation = _continue_prompt(model, tokenizer, options) if options.generate else {}
     scorer.compile()

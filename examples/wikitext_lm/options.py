@@ -68,6 +68,7 @@ class ComputeOptions:
         fp16=("float16", "float16, with loss scaling"),
         fp32=("float32", "float32, at full precision"),
     )
+    fp8: bool = flag(False, "run the experts' products in 8 bits; the saved weights do not change type")
     implementation: str | None = flag(None, "of every operator that has it", choices=_ATTENTION_PATHS)
     attention_implementation: str | None = flag(None, "of attention alone", choices=_ATTENTION_PATHS)
     expert_implementation: str | None = flag(None, "of the experts' products alone", choices=_PATHS)

@@ -94,6 +94,7 @@ def parse(
         warmup_steps=parsed.max_steps // 20 if parsed.warmup_steps is None else parsed.warmup_steps,
     )
     _check_sources(options)
+    device.check_fp8(config_class, options)
     return options, resumption
 
 
@@ -208,9 +209,7 @@ class Trainer:
             print(f"mesh: {self.placement}")
         if jax.process_count() > 1:
             print(f"processes: {jax.process_count()}, this one with {jax.local_device_count()} devices")
-        print(
-            f"path: {self.path}, {device.choose_dtype(options)} on {jax.devices()[0].device_kind}", flush=True
-        )
+        print(f"path: {self.path}, {device.describe_computation(options)}", flush=True)
         with self.folder.lock():
             if options.autotune:
                 self.lowered_step = self._lower_tuned_step()

@@ -72,6 +72,7 @@ class LanguageModel(nnx.Module):
         config: The variant and its sizes.
         dtype: What the layers compute in. The kernels need bfloat16 or float16.
         param_dtype: What the weights are held in: float32, bfloat16 or float16. 16 bits suit inference.
+        quantization: "fp8" runs the experts' products in 8 bits, in both passes.
         implementation: As for the operators, or a mapping from "attention", "grouped_matmul" and "kda"
             to that.
         remat: Whether the backward pass computes each block again instead of keeping its activations.
@@ -84,6 +85,7 @@ class LanguageModel(nnx.Module):
         *,
         dtype: DTypeLike = jnp.float32,
         param_dtype: DTypeLike = jnp.float32,
+        quantization: str | None = None,
         implementation: Implementation = None,
         remat: bool = False,
         rngs: nnx.Rngs,
@@ -95,7 +97,14 @@ class LanguageModel(nnx.Module):
             raise ValueError(
                 f"param_dtype is {jnp.dtype(param_dtype)}; expected float32, bfloat16 or float16."
             )
-        self._runtime = runtime = Runtime(self.dtype, implementations_by_operator(implementation))
+        if quantization and not hasattr(config, "num_experts"):
+            raise ValueError(
+                f"quantization is {quantization!r}; expected None for a {config.model_type} model, which "
+                "has no experts to quantise."
+            )
+        self._runtime = runtime = Runtime(
+            self.dtype, implementations_by_operator(implementation), quantization
+        )
 
         def table(rows: int) -> nnx.Param:
             values = config._initializer()(rngs.params(), (rows, config.hidden_size), jnp.float32)

@@ -33,9 +33,10 @@ class Runtime:
 
     dtype: jnp.dtype
     implementations: Mapping[str, Any]  # By operator.
+    quantization: Any = None  # Of the experts.
 
     def __hash__(self) -> int:
-        return hash((self.dtype, *self.implementations.items()))
+        return hash((self.dtype, self.quantization, *self.implementations.items()))
 
     @property
     def fuses(self) -> bool:

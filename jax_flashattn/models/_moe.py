@@ -46,6 +46,7 @@ class RoutedFeedForward(nnx.Module):
             kernel_init=config._initializer(),
             down_kernel_init=config._initializer(residual=True),
             router_kernel_init=config._initializer(),
+            quantization=runtime.quantization,
             implementation=runtime.implementations["grouped_matmul"],
             rngs=rngs,
         )

@@ -60,6 +60,7 @@ def load_model(
     *,
     dtype: DTypeLike = jnp.float32,
     param_dtype: DTypeLike = jnp.float32,
+    quantization: str | None = None,
     implementation: Implementation = None,
     remat: bool = False,
     **overrides: Any,
@@ -85,7 +86,8 @@ def load_model(
     path, shards = _find_weights(source)
     weights = _read_weights(path, shards, dataclasses.replace(config, **stored_as))
     options: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype, "implementation": implementation}
-    model = nnx.eval_shape(lambda: LanguageModel(config, **options, remat=remat, rngs=nnx.Rngs(0)))
+    options |= {"quantization": quantization, "remat": remat}
+    model = nnx.eval_shape(lambda: LanguageModel(config, **options, rngs=nnx.Rngs(0)))
     expected = model.weights()
     _check_shapes(path, weights, expected)
     # Each host copy is freed once its weight is on the device.
