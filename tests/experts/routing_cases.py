@@ -4,6 +4,7 @@ import experts_reference as reference
 import jax
 import jax.numpy as jnp
 import numpy as np
+import quantize_cases
 
 import jax_flashattn as jfa
 from jax_flashattn._ops.experts.sorting import Sorting
@@ -80,7 +81,9 @@ def move(dtype, k, capacity=None, implementation="cutlass", tokens=37, width=72)
     return jax.vmap(run), arrays, check
 
 
-def decode(dtype, activation="swiglu", implementation="cutlass", tokens=13, width=1064, hidden=72):
+def decode(
+    dtype, activation="swiglu", implementation="cutlass", tokens=13, width=1064, hidden=72, in_8_bits=False
+):
     """Expert 1 has more choices than a CTA serves, some ids have no expert, and expert 0 is unused NaN."""
     rng = np.random.default_rng(0)
     count, k, columns = 12, 3, hidden * (2 if activation in ("swiglu", "geglu") else 1)
@@ -98,9 +101,12 @@ def decode(dtype, activation="swiglu", implementation="cutlass", tokens=13, widt
     }
     experts = rng.integers(1, count + 2, (tokens, k), np.int32)
     experts[:, 1] = 1
-    expected = reference.expert_mlp(experts=experts, **reference.widen(arrays), activation=activation).real
-    for name in ("up", "down", "up_bias", "down_bias"):
-        arrays[name][0] = np.nan
+    exact = reference.widen(arrays)
+    for name in ("up", "down") if in_8_bits else ():
+        arrays[name], exact[name] = quantize_cases.uneven_weights(arrays[name])
+    expected = reference.expert_mlp(experts=experts, **exact, activation=activation).real
+    for x in jax.tree.leaves([arrays[name] for name in ("up", "down", "up_bias", "down_bias")]):
+        x[0] = np.nan
     return (
         lambda arrays: jfa.expert_mlp(**arrays, activation=activation, implementation=implementation),
         arrays | {"experts": experts},
@@ -116,4 +122,6 @@ def for_row(name, row):
         return sort(1001, 5, 70)
     if name.startswith("experts_move"):
         return move(row["dtype"], int(row["terms"]))
+    if row["weight_bits"] == "8":
+        return decode(row["dtype"], width=1072, hidden=208, in_8_bits=True)
     return decode(row["dtype"])
