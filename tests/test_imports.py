@@ -32,9 +32,9 @@ def is_allowed(package, name):
     if top != "jax_flashattn":
         return top not in ("examples", "wikitext_lm") and not name.startswith("jax._src")
     target = rest[0] if rest and rest[0] in LEVELS else ""
-    if folder == target == "_ops":  # No operator depends on another, but for those built on the grouped GEMM.
+    if folder == target == "_ops":  # Any operator may use `quantize`, and two build on the grouped GEMM.
         builds_on_it = inner[:1] in (["experts"], ["multi_matmul"])
-        return rest[1:2] == inner[:1] or (builds_on_it and rest[1:2] == ["grouped_gemm"])
+        return rest[1:2] in (inner[:1], ["quantize"]) or (builds_on_it and rest[1:2] == ["grouped_gemm"])
     return target == folder or LEVELS[target] < LEVELS[folder]
 
 

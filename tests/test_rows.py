@@ -19,6 +19,7 @@ import multi_matmul_cases
 import norm_reference
 import pinning
 import pytest
+import quantize_cases
 import routing_cases
 from element_bounds import assert_within_bounds
 from fake_gpus import H100
@@ -135,6 +136,11 @@ def routing(name):
 
 
 @functools.cache
+def eight_bits(name):
+    return Program(*quantize_cases.for_row(name, extension.rows[name]))
+
+
+@functools.cache
 def multi_matmul(dtype):
     return Program(*multi_matmul_cases.program(dtype))
 
@@ -143,6 +149,8 @@ def program_for(name):
     row = extension.rows[name]
     if name.startswith("cross_entropy"):
         return cross_entropy(row["dtype"], row.get("features", "fused"))
+    if name.startswith(("quantize", "weight_only")):
+        return eight_bits(name)
     if name.startswith("gemv"):
         return matrix_vector(row["dtype"])
     if name.startswith("multi_matmul"):
