@@ -36,6 +36,10 @@ def loss(implementation, hidden):
     return jfa.linear_cross_entropy(hidden, table, targets, implementation=implementation)
 
 
+def rounded(implementation, x):
+    return jfa.quantize(x, (1, 128), implementation=implementation).dequantize(x.dtype)
+
+
 def query_gradient(implementation, x):
     def attend(query):
         return jfa.dot_product_attention(query, x, x, reproducible=True, implementation=implementation)
@@ -73,5 +77,6 @@ PROGRAMS = {
     "misaligned multi_matmul": misaligned(products, 3, (64, 128), (256, 64)),
     "misaligned attention": misaligned(attention, 5, (1, 128, 2, 64)),
     "misaligned kda": misaligned(kda, 1, (1, 128, 2, 64)),
+    "misaligned quantize": misaligned(rounded, 3, (64, 256)),
     "misaligned loss": misaligned(loss, 3, (128, 64)),
 }

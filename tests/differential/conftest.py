@@ -4,4 +4,6 @@ import pathlib
 import sys
 
 TESTS = pathlib.Path(__file__).parents[1]
-sys.path += [str(TESTS / folder) for folder in ("", "attention", "cross_entropy", "grouped", "kda", "norm")]
+sys.path += [
+    str(TESTS / folder) for folder in ("", "attention", "cross_entropy", "grouped", "kda", "norm", "quantize")
+]

@@ -19,6 +19,8 @@ import kda_bounds
 import kda_reference
 import norm_reference
 import numpy as np
+import quantize_cases
+from element_bounds import Expected
 
 import jax_flashattn as jfa
 
@@ -349,6 +351,53 @@ def prepare_norm(case, implementation):
     return Trial(arrays | {"d_sum": cotangents[0], "d_out": cotangents[1]}, function, expected)
 
 
+def draw_quantize(seed):
+    rng = np.random.default_rng(seed)
+    edge = functools.partial(near_multiple, rng, (8, 128))
+    forms = [  # the shape, and the blocks
+        ((between(rng, 2, 40), edge(500)), (1, pick(rng, 32, 128))),
+        ((between(rng, 1, 3), edge(400), edge(400)), (1, 128, 128)),
+        ((2, between(rng, 1, 3000), between(rng, 1, 5), edge(256)), (1, pick(rng, 64, None), 1, None)),
+        ((edge(300), edge(3000)), (between(rng, 1, 200), 8 * between(rng, 1, 99))),
+    ]
+    shape, blocks = forms[seed % len(forms)]
+    return {
+        "shape": shape,
+        "blocks": blocks,
+        "dtype": pick(rng, "bfloat16", "float16", "float32"),
+        "seed": seed,
+    }
+
+
+def prepare_quantize(case, implementation):
+    x = quantize_cases.draw(case["shape"], jnp.dtype(case["dtype"]), case["seed"])
+    exact = dict(zip(("out", "scale"), quantize_cases.reference(x, case["blocks"]), strict=True))
+
+    def function(inputs):
+        found = jfa.quantize(inputs["x"], case["blocks"], implementation=implementation)
+        return {"out": found.qvalue, "scale": found.scale}
+
+    return Trial({"x": x}, function, {name: Expected(x.astype(np.float64), 0) for name, x in exact.items()})
+
+
+def prepare_weight_only(case, implementation):
+    """A case of the grouped product with its weights in 8 bits: the forward pass, and the rows' gradient."""
+    inputs = prepare_grouped(case, implementation).inputs
+    quantized, exact = quantize_cases.uneven_weights(inputs.pop("rhs"))
+    options = {name: case[name] for name in ("activation", "transpose_rhs", "preferred_element_type")}
+    expected = grouped_reference.expect(inputs | {"rhs": exact}, inputs["cotangent"], options)
+
+    def function(inputs):
+        lhs, cotangent = inputs.pop("lhs"), inputs.pop("cotangent")
+        rhs = jfa.Quantized(inputs.pop("qvalue"), inputs.pop("scale"))
+        product = functools.partial(jfa.grouped_matmul, **inputs, **options, implementation=implementation)
+        out, pull_back = jax.vjp(lambda lhs: product(lhs, rhs), lhs)
+        return {"out": out, "lhs": pull_back(cotangent.astype(out.dtype))[0]}
+
+    inputs |= {"qvalue": quantized.qvalue, "scale": quantized.scale}
+    return Trial(inputs, function, {name: expected[name] for name in ("out", "lhs")})
+
+
 class Operator(NamedTuple):
     draw: Callable
     prepare: Callable
@@ -361,4 +410,6 @@ OPERATORS = {
     "chunk_kda": Operator(draw_kda, prepare_kda),
     "linear_cross_entropy": Operator(draw_loss, prepare_loss),
     "residual_norm": Operator(draw_norm, prepare_norm),
+    "quantize": Operator(draw_quantize, prepare_quantize),
+    "weight_only": Operator(draw_grouped, prepare_weight_only),
 }

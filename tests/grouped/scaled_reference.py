@@ -15,7 +15,9 @@ def quantize(x, block_shape):
     x = np.asarray(x, np.float32)
     scale = np.abs(x)
     for axis, size in enumerate(block_shape):
-        scale = np.maximum.reduceat(scale, np.arange(0, x.shape[axis], size), axis) if x.shape[axis] else scale
+        scale = (
+            np.maximum.reduceat(scale, np.arange(0, x.shape[axis], size), axis) if x.shape[axis] else scale
+        )
     scale = np.maximum(scale * np.float32(1 / 448), np.float32(2.0**-116))
     qvalue = np.clip(x * _spread(1 / scale, block_shape, x.shape), -448, 448).astype(jnp.float8_e4m3fn)
     return jfa.Quantized(qvalue, scale)
@@ -52,23 +54,31 @@ def assert_rows_close(actual, expected, name="", tolerance=5e-3):
     error, size = (np.linalg.norm(np.atleast_2d(x), axis=-1) for x in (actual - expected, expected))
     wrong = np.argwhere(~(error <= tolerance * size))
     worst = np.max(error / np.maximum(size, 1e-300), initial=0)
-    assert not len(wrong), f"{name}: {len(wrong)} of {size.size} rows, {wrong[0]} to {wrong[-1]}, up to {worst:.3g}"
+    assert not len(wrong), (
+        f"{name}: {len(wrong)} of {size.size} rows, {wrong[0]} to {wrong[-1]}, up to {worst:.3g}"
+    )
 
 
 # The grouped product.
 
 
-def product_case(sizes, k, n, *, rows=None, groups=None, dtype="bfloat16", quantized="", extras="", **options):
+def product_case(
+    sizes, k, n, *, rows=None, groups=None, dtype="bfloat16", quantized="", extras="", **options
+):
     """Operands, a cotangent and options. `quantized` names the operands that are, and `extras` optional ones."""
     rng = np.random.default_rng(0)
     rows, groups = rows or sum(sizes), groups or len(sizes)
     matrix = (n, k) if options.get("transpose_rhs") else (k, n)
     # An activation or float16 leaves less room for sizes.
     spread = 2 if options.get("activation") or dtype == "float16" else 30
-    lhs = uneven(rng, (rows, k), (1, max(k, 1)), spread, float) * uneven(rng, (rows, k), ROWS, 3, float).clip(-1, 1)
+    lhs = uneven(rng, (rows, k), (1, max(k, 1)), spread, float) * uneven(rng, (rows, k), ROWS, 3, float).clip(
+        -1, 1
+    )
     rhs = uneven(rng, (groups, *matrix), WEIGHTS, 3, float) / max(k, 1) ** 0.5 / 4
     operands = {"lhs": lhs.astype(jnp.dtype(dtype)), "rhs": rhs.astype(jnp.dtype(dtype))}
-    operands |= {name: quantize(operands[name], ROWS if name == "lhs" else WEIGHTS) for name in quantized.split()}
+    operands |= {
+        name: quantize(operands[name], ROWS if name == "lhs" else WEIGHTS) for name in quantized.split()
+    }
     operands["group_sizes"] = np.array(sizes, np.int32)
     for extra in extras.split():
         name = extra.removeprefix("float32_")
@@ -85,7 +95,9 @@ def _floats(operands):
 
 def differentiate(operands, cotangent, **options):
     with jax.default_matmul_precision("highest"):
-        out, vjp = jax.vjp(lambda floats: jfa.grouped_matmul(**operands | floats, **options), _floats(operands))
+        out, vjp = jax.vjp(
+            lambda floats: jfa.grouped_matmul(**operands | floats, **options), _floats(operands)
+        )
         return {"out": out, **vjp(cotangent.astype(out.dtype))[0]}
 
 
@@ -131,7 +143,9 @@ def assert_close_after_a_cast(actual, expected, name):
 # The expert layer.
 
 
-def layer_case(tokens, width, hidden, *, dtype="bfloat16", quantized="", biases=False, activation="swiglu", **options):
+def layer_case(
+    tokens, width, hidden, *, dtype="bfloat16", quantized="", biases=False, activation="swiglu", **options
+):
     """Four experts, of which one is never chosen and one seldom. Some choices are of no expert."""
     rng, dtype = np.random.default_rng(1), jnp.dtype(dtype)
     columns = hidden * (2 if activation in ("swiglu", "geglu") else 1)
@@ -142,7 +156,9 @@ def layer_case(tokens, width, hidden, *, dtype="bfloat16", quantized="", biases=
         "up": (uneven(rng, (4, width, columns), WEIGHTS, 2, float) / width**0.5 / 3).astype(dtype),
         "down": (uneven(rng, (4, hidden, width), WEIGHTS, 2, float) / hidden**0.5 / 3).astype(dtype),
     }
-    operands |= {name: quantize(operands[name], ROWS if name == "x" else WEIGHTS) for name in quantized.split()}
+    operands |= {
+        name: quantize(operands[name], ROWS if name == "x" else WEIGHTS) for name in quantized.split()
+    }
     for name, size in (("up_bias", columns), ("down_bias", width)) if biases else ():
         operands[name] = (0.3 * rng.standard_normal((4, size))).astype(dtype)
     return operands, uneven(rng, (tokens, width), ROWS, 2, dtype), {"activation": activation, **options}
@@ -154,7 +170,9 @@ def _layer_floats(operands):
 
 def differentiate_layer(operands, cotangent, **options):
     with jax.default_matmul_precision("highest"):
-        out, vjp = jax.vjp(lambda floats: jfa.expert_mlp(**operands | floats, **options), _layer_floats(operands))
+        out, vjp = jax.vjp(
+            lambda floats: jfa.expert_mlp(**operands | floats, **options), _layer_floats(operands)
+        )
         return {"out": out, **vjp(cotangent)[0]}
 
 
@@ -168,10 +186,13 @@ def layer(operands, cotangent, activation, quantization=None):
     x, x8 = values(operands["x"], ROWS), cast(operands["x"])
     up, down = (values(operands[name], WEIGHTS, quantization) for name in ("up", "down"))
     up_bias, down_bias = (
-        np.asarray(operands.get(name, np.zeros(w.shape[::2])), float) for name, w in (("up_bias", up), ("down_bias", down))
+        np.asarray(operands.get(name, np.zeros(w.shape[::2])), float)
+        for name, w in (("up_bias", up), ("down_bias", down))
     )
     like = {"out": x, "x": x, "weights": operands["weights"], "up": up, "down": down}
-    found = {name: np.zeros(x.shape) for name, x in (like | {"up_bias": up_bias, "down_bias": down_bias}).items()}
+    found = {
+        name: np.zeros(x.shape) for name, x in (like | {"up_bias": up_bias, "down_bias": down_bias}).items()
+    }
     for e in range(len(up)):
         tokens, slots = np.nonzero(operands["experts"] == e)
         s, d_y = operands["weights"][tokens, slots, None], cotangent[tokens].astype(float)

@@ -33,8 +33,18 @@ def check(implementation, operands, cotangent, options):
         slow(144, 384, BOTH | {"activation": "swiglu", "extras": "bias"}, id="values from half a block"),
         slow(144, 272, BOTH | {"activation": "swiglu"}, id="values from anywhere"),
         slow(144, 256, BOTH | {"activation": "geglu"}, id="geglu"),
-        slow(160, 160, BOTH | {"activation": "relu", "extras": "c", "preferred_element_type": jnp.float32}, id="relu"),
-        slow(160, 160, BOTH | {"dtype": "float16", "extras": "float32_c", "preferred_element_type": jnp.float16}, id="float16"),
+        slow(
+            160,
+            160,
+            BOTH | {"activation": "relu", "extras": "c", "preferred_element_type": jnp.float32},
+            id="relu",
+        ),
+        slow(
+            160,
+            160,
+            BOTH | {"dtype": "float16", "extras": "float32_c", "preferred_element_type": jnp.float16},
+            id="float16",
+        ),
         slow(272, 160, {"quantized": "rhs", "extras": "alpha"}, id="16-bit rows"),
         pytest.param(272, 160, FP8 | {"extras": "alpha bias"}, id="casts"),
         slow(200, 300, FP8 | {"transpose_rhs": True, "dtype": "float16"}, id="casts of transposed weights"),
@@ -50,7 +60,9 @@ def test_product(implementation, k, n, settings):
 
 @pytest.mark.slow
 def test_rows_of_no_group_and_unused_weights_may_hold_nan(implementation):
-    operands, cotangent, options = product_case([150, 30, -5, 0, 2**31 - 1], 160, 160, rows=400, groups=3, **FP8)
+    operands, cotangent, options = product_case(
+        [150, 30, -5, 0, 2**31 - 1], 160, 160, rows=400, groups=3, **FP8
+    )
     operands["group_offset"] = np.int32(2)
     operands["lhs"][:180] = cotangent[:180] = operands["rhs"][:2] = np.nan
     assert check(implementation, operands, cotangent, options)["out"][180:].any()
