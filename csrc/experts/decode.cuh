@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(kWarps* kWarpThreads, 2)
   if (!find_tile<Entry>(tile, params, is_first)) return;
 
   const DecodeProduct& p = is_first ? params.up : params.down;
-  const int64_t stride = tile.stride;
+  const int64_t stride = rhs_width(p);
   const int warp = warp_index();
   const int octet = lane_index() / 4, own_depth = lane_index() % 4 * 4, choice = tile.slots[octet];
   const Element* lhs = static_cast<const Element*>(p.lhs) + int64_t{choice / p.copies} * p.depth;

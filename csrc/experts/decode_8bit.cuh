@@ -60,8 +60,9 @@ __global__ void __launch_bounds__(kWarps* kWarpThreads, Entry::kRow.stages > 4 ?
   const int share = warp_index() / Shared::kWarpsAcross, octet = lane_index() / 4, choice = tile.slots[octet];
   const int in_tile = warp_index() % Shared::kWarpsAcross * kWarpColumns + octet * kOwnColumns;
   const int column = tile.column(p, in_tile), first_depth = share * kStep + lane_index() % 4 * 4;
-  const int end = tile.has_expert ? p.depth : 0, own_end = tile.has_column(p, in_tile) ? end : 0;
-  const int64_t stride = tile.stride;
+  const int end = warp_uniform(tile.has_expert) ? p.depth : 0,
+            own_end = tile.has_column(p, in_tile) ? end : 0;
+  const int64_t stride = rhs_width(p);
   const int scales_across = divide_up<int>(stride, kScaleBlock);
   const Element* lhs = static_cast<const Element*>(p.lhs) + int64_t{choice / p.copies} * p.depth;
   const float* scales =

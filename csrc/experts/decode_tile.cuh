@@ -49,6 +49,10 @@ JFA_HOST_DEVICE int tile_width(const DecodeProduct& p, int tile_n) {
   return p.gating.is_gated ? tile_n / 2 : tile_n;
 }
 
+__device__ inline int64_t rhs_width(const DecodeProduct& p) {
+  return p.gating.is_gated ? 2 * p.width : p.width;
+}
+
 template <class Entry>
 constexpr bool kOverlaps = Entry::kRow.family == Family::kSm90;
 
@@ -63,7 +67,6 @@ struct DecodeTile {
   int first_column, width;  // Of the result.
   int expert;
   bool has_expert;
-  int64_t stride;  // The columns of rhs.
 
   // Of rhs, for a column of the tile.
   __device__ int column(const DecodeProduct& p, int in_tile) const {
@@ -90,7 +93,6 @@ __device__ __forceinline__ bool find_tile(DecodeTile& tile, const DecodeParams& 
     if (lane_index() == 0) {
       tile.first_column = blockIdx.x % tiles * width, tile.width = width;
       tile.expert = expert, tile.has_expert = unsigned(expert) < params.num_experts;
-      tile.stride = p.gating.is_gated ? 2 * p.width : p.width;
     }
   }
   __syncthreads();
@@ -126,7 +128,7 @@ __device__ __forceinline__ void write_tile(const DecodeProduct& p, const DecodeT
 #pragma unroll
       for (int each = 0; each < Shares; ++each) z += partial_sums[each][slot][half * width + in_tile];
       if (p.bias && tile.has_expert)
-        z += float(static_cast<const Element*>(p.bias)[tile.expert * tile.stride + half * p.width + column]);
+        z += float(static_cast<const Element*>(p.bias)[tile.expert * rhs_width(p) + half * p.width + column]);
       return z;
     };
     float out[1] = {preactivation(0)};
