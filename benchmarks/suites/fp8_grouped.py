@@ -39,10 +39,20 @@ def quantized(cotangent: jax.Array, lhs: jax.Array, rhs: jax.Array, sizes: jax.A
 def padded(cotangent: jax.Array, lhs: jax.Array, rhs: jax.Array, sizes: jax.Array) -> Arrays:
     """DeepGEMM needs each group padded to 128 rows. That counts as neither time nor work."""
     counts = np.asarray(sizes)
-    groups = np.concatenate([np.pad(np.full(n, g), (0, -n % 128), constant_values=-1) for g, n in enumerate(counts)])
+    groups = np.concatenate(
+        [np.pad(np.full(n, g), (0, -n % 128), constant_values=-1) for g, n in enumerate(counts)]
+    )
     _, rows, weights, _ = quantized(cotangent, lhs[np.cumsum(groups >= 0) - 1], rhs, sizes)
     out = jnp.zeros((len(groups), rhs.shape[1]), jnp.bfloat16)
-    return cotangent, rows.qvalue, rows.scale.T, weights.qvalue, weights.scale, out, jnp.asarray(groups, jnp.int32)
+    return (
+        cotangent,
+        rows.qvalue,
+        rows.scale.T,
+        weights.qvalue,
+        weights.scale,
+        out,
+        jnp.asarray(groups, jnp.int32),
+    )
 
 
 def on_deepgemm(lhs: Any, lhs_scale: Any, rhs: Any, rhs_scale: Any, out: Any, groups: Any) -> Any:
@@ -111,7 +121,9 @@ CASES = {
 
 
 def report(results: tables.Results) -> str:
-    rate = tables.teraflops(results, {case: x.flops() for case, x in (_PRODUCTS | _LAYERS).items()}, both_factor=3)
+    rate = tables.teraflops(
+        results, {case: x.flops() for case, x in (_PRODUCTS | _LAYERS).items()}, both_factor=3
+    )
 
     def row(case: str, passes: str, names: tuple[str, ...], *pairs: tuple[str, str]) -> list[str]:
         rates = [tables.cell(".0f", rate(case, passes, name)) for name in names]
@@ -128,7 +140,12 @@ def report(results: tables.Results) -> str:
     ]
     gain = "With the casts over bfloat16"
     product_header = ["Forward (M, G, K, N)", "Ours, no casts", f"{DEEPGEMM}, no casts", CASTS, WIDE]
-    layer_header = ["Forward+backward (tokens, experts, top k, width, expert width)", "Rows an expert", CASTS, WIDE]
+    layer_header = [
+        "Forward+backward (tokens, experts, top k, width, expert width)",
+        "Rows an expert",
+        CASTS,
+        WIDE,
+    ]
     return "\n\n".join(
         [
             tables.table([*product_header, f"Ours over {DEEPGEMM}", gain], products),

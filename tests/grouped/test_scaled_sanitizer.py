@@ -18,7 +18,9 @@ def test_ragged_products(kernels):
     ]
     for operands, cotangent, options in cases:
         run = jax.jit(functools.partial(reference.differentiate, implementation=kernels, **options))
-        reference.assert_product_matches(jax.device_get(run(operands, cotangent)), operands, cotangent, options)
+        reference.assert_product_matches(
+            jax.device_get(run(operands, cotangent)), operands, cotangent, options
+        )
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -41,7 +41,9 @@ def test_forward_mode_casts_the_tangent(implementation):
     operands, tangent, options = product_case([100, 50], 160, 160, **FP8)
 
     def product(lhs):
-        return jfa.grouped_matmul(**operands | {"lhs": lhs}, **options, precision="highest", implementation=implementation)
+        return jfa.grouped_matmul(
+            **operands | {"lhs": lhs}, **options, precision="highest", implementation=implementation
+        )
 
     actual = jax.jit(lambda: jax.jvp(product, (operands["lhs"],), (tangent,))[1])()
     assert_rows_close(actual, reference.product(operands | {"lhs": tangent}, tangent, **options)["out"])
@@ -65,7 +67,9 @@ def test_layer_with_float32_weights_under_vmap_and_remat(implementation):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("settings", [{"quantized": "x up down"}, {"quantized": "x", **FP8}], ids=["alone", "casts"])
+@pytest.mark.parametrize(
+    "settings", [{"quantized": "x up down"}, {"quantized": "x", **FP8}], ids=["alone", "casts"]
+)
 @pytest.mark.parametrize("activation", ["swiglu", "geglu"])
 def test_layer_on_quantised_tokens(implementation, activation, settings):
     operands, cotangent, options = layer_case(100, 160, 64, activation=activation, **settings)
@@ -81,7 +85,10 @@ def test_only_x_and_the_preactivation_are_kept():
     operands, _, options = layer_case(1000, 128, 128, **FP8)
     floats = {name: x for name, x in operands.items() if name != "experts"}
     kept = jax.eval_shape(lambda: jax.vjp(lambda x: jfa.expert_mlp(**operands | x, **options), floats)[1])
-    assert {x.shape for x in jax.tree.leaves(kept) if x.ndim == 2 and x.shape[1] > 2} == {(1000, 128), (2000, 256)}
+    assert {x.shape for x in jax.tree.leaves(kept) if x.ndim == 2 and x.shape[1] > 2} == {
+        (1000, 128),
+        (2000, 256),
+    }
 
 
 @pytest.mark.slow
@@ -109,12 +116,16 @@ def test_a_split_that_cuts_a_block_is_gathered():
 def test_casts_on_an_explicit_mesh():
     case = operands, cotangent, options = product_case([128, 128], 128, 256, **FP8)
     with jax.set_mesh(cpu_mesh(a=2, b=2)), no_warning():
-        placed = place(operands | {"out": cotangent}, {"lhs": P("a"), "rhs": P(None, None, "b"), "out": P("a", "b")})
+        placed = place(
+            operands | {"out": cotangent}, {"lhs": P("a"), "rhs": P(None, None, "b"), "out": P("a", "b")}
+        )
         cotangent = placed.pop("out")
         actual = jax.jit(functools.partial(reference.differentiate, **options))(placed, cotangent)
     actual = jax.device_get(actual)
     for name, expected in reference.product(*case[:2], **options).items():
-        assert_rows_close(actual[name], expected, name, tolerance=8e-3)  # Each device rounds its part of a sum.
+        assert_rows_close(
+            actual[name], expected, name, tolerance=8e-3
+        )  # Each device rounds its part of a sum.
 
 
 def test_bad_operands_are_named():
@@ -122,9 +133,13 @@ def test_bad_operands_are_named():
     lhs, rhs, sizes = operands.values()
     with pytest.raises(ValueError, match="quantization is 'int8'; expected None or 'fp8'"):
         jfa.grouped_matmul(lhs, rhs, sizes, quantization="int8")
-    with pytest.raises(ValueError, match=r"rhs is quantised in blocks of \(1, 256, 1\); expected \(1, 128, 128\)"):
+    with pytest.raises(
+        ValueError, match=r"rhs is quantised in blocks of \(1, 256, 1\); expected \(1, 128, 128\)"
+    ):
         jfa.grouped_matmul(lhs, reference.quantize(rhs, (1, 256, 1)), sizes)
-    with pytest.raises(TypeError, match="lhs is Quantized and rhs is bfloat16; expected Quantized weights too"):
+    with pytest.raises(
+        TypeError, match="lhs is Quantized and rhs is bfloat16; expected Quantized weights too"
+    ):
         jfa.grouped_matmul(reference.quantize(lhs, (1, 128)), rhs, sizes)
     with pytest.raises(ValueError, match="quantization is True"):
         jfa.expert_mlp(**layer_case(4, 32, 32)[0], quantization=True)
@@ -134,8 +149,14 @@ def test_bad_operands_are_named():
 def test_the_layer_casts_each_array_once_a_pass(lower_for_cuda):
     operands, cotangent, options = layer_case(100, 128, 128, **FP8)
     step = functools.partial(reference.differentiate_layer, implementation="cutlass", **options)
-    targets = re.findall(r'target = "jfa_grouped_([\w/]+)"', lower_for_cuda(step, operands, cotangent, devices=[H100]))
-    assert [targets.count(name) for name in ("product/scaled", "outer_product/scaled", "product/cast")] == [4, 2, 5]
+    targets = re.findall(
+        r'target = "jfa_grouped_([\w/]+)"', lower_for_cuda(step, operands, cotangent, devices=[H100])
+    )
+    assert [targets.count(name) for name in ("product/scaled", "outer_product/scaled", "product/cast")] == [
+        4,
+        2,
+        5,
+    ]
     assert "product" not in targets and "outer_product" not in targets
 
 
@@ -155,3 +176,17 @@ def test_export_with_any_number_of_rows():
 
     exported = jax.export.export(jax.jit(step))(rows, rows)
     reference.assert_product_matches(jax.device_get(exported.call(operands["lhs"], cotangent)), *case)
+
+
+@pytest.mark.slow
+def test_second_derivative_of_the_layer_follows_the_exact_one():
+    operands, cotangent, _ = layer_case(40, 32, 128, dtype="float32")
+
+    def second(quantization):
+        def slope(up):
+            found = reference.differentiate_layer(operands | {"up": up}, cotangent, quantization=quantization, implementation="xla")
+            return jnp.vdot(found["x"], cotangent) + jnp.vdot(found["out"], operands["x"])
+
+        return np.asarray(jax.jit(jax.grad(slope))(operands["up"]), float).ravel()
+
+    assert_rows_close(second("fp8"), second(None), tolerance=0.15)  # Several casts of 2.6% each.

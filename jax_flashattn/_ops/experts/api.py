@@ -37,7 +37,8 @@ def expert_mlp(
         out[t] = Σ_i weights[t, i] * (activation(x[t] @ up[e] + up_bias[e]) @ down[e] + down_bias[e])
 
     No token is dropped. Gradients flow to every float operand, in both modes and to any order, and are
-    bit-identical from run to run. The backward pass keeps only `x`, the pre-activation and the routing.
+    bit-identical from run to run. The backward pass keeps only `x`, the pre-activation and the routing, and
+    with `quantization` the 8-bit weights.
 
     Args:
         x: [T, D]. If `x`, `up` and `down` differ in dtype, all are cast to the one with the widest range.

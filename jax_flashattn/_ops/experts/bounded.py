@@ -31,7 +31,9 @@ def apply(
     quantization: Quantization = None,
 ) -> jax.Array:
     """`layer.apply`, where the tokens chose among `num_experts`, of which `operands` may hold fewer."""
-    run = functools.partial(layer.apply, activation=activation, implementation=implementation, quantization=quantization)
+    run = functools.partial(
+        layer.apply, activation=activation, implementation=implementation, quantization=quantization
+    )
     here = len(operands["up"])
     if here >= num_experts or jax.export.is_symbolic_dim(experts.size):
         return run(operands, experts)

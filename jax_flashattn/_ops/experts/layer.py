@@ -18,7 +18,7 @@ With `quantization` the same rules run on 8-bit products. A quantised operand ha
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -123,7 +123,7 @@ def _checkpointed(half: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
 
 
 def _weights(operands: Arrays, name: str) -> dict[str, Any]:
-    """"up" or "down" and its bias, as a product's operands."""
+    """The weights of that name and their bias, as a product's operands."""
     return {**factor(operands, name), "bias": operands.get(f"{name}_bias")}
 
 
@@ -175,8 +175,6 @@ def _hidden(settings: _Settings, keep_preactivation: bool, sorting: Sorting, ope
         return product(sorting, {**jax.tree.map(sorting.dispatch, x), **up})
 
     def fast(sorting: Sorting, x: Arrays, up: Arrays) -> Arrays:
-        if settings.quantization and "lhs_scale" not in x:  # The cast gathers.
-            return product(sorting, {**x, "lhs_rows": sorting._tokens[:, 0], **up})
         if "lhs_scale" in x or "rhs_scale" in up:
             return plain(sorting, x, up)
         return product(sorting, {**_sorted_lhs(sorting, x["lhs"], up["rhs"].shape[-1]), **up})
@@ -193,20 +191,38 @@ def _both_products(settings: _Settings, sorting: Sorting, operands: Arrays) -> j
     return _output(settings, sorting, operands, _hidden(settings, False, sorting, operands)["out"])
 
 
-_fused = jax.custom_jvp(_both_products, nondiff_argnums=(0,))
+def _in_8_bits(settings: _Settings, keep: bool, sorting: Sorting, operands: Arrays) -> tuple[jax.Array, Arrays]:
+    """The output, and the other results of `float8.FORWARD`."""
+    arrays = {name: x for name, x in operands.items() if name != "weights"} | {"tokens": sorting._tokens[:, 0]}
+    found = dict(settings.call(float8.FORWARD, sorting, arrays, activation=settings.activation, keep=keep))
+    return sorting.combine(found.pop("rows"), operands["weights"]), found
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _fused(settings: _Settings, sorting: Sorting, operands: Arrays) -> jax.Array:
+    if settings.quantization:
+        return _in_8_bits(settings, False, sorting, operands)[0]
+    return _both_products(settings, sorting, operands)
+
+
+def _output_and_kept(settings: _Settings, sorting: Sorting, operands: Arrays) -> tuple[jax.Array, Arrays]:
+    """The backward pass needs z, and the weights that were quantised here, as cast_<name>."""
+    if settings.quantization:
+        out, found = _in_8_bits(settings, True, sorting, operands)
+        return out, {"z" if name == "preactivation" else f"cast_{name}": x for name, x in found.items()}
+    # ReLU's output can stand for z, since it has the same activation and slope.
+    keep = settings.activation not in (None, "relu")
+    hidden = _hidden(settings, keep, sorting, operands)
+    return _output(settings, sorting, operands, hidden["out"]), {"z": hidden["preactivation" if keep else "out"]}
 
 
 @functools.partial(_fused.defjvp, symbolic_zeros=True)
 def _fused_jvp(settings: _Settings, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     sorting, operands = primals
-    # ReLU's output can stand for z, since it has the same activation and slope.
-    keep = settings.activation not in (None, "relu")
-    hidden = _hidden(settings, keep, sorting, operands)
-    kept = {**operands, "z": hidden["preactivation" if keep else "out"]}
+    out, kept = _output_and_kept(settings, sorting, operands)
     moving = {name: x for name, x in tangents[1].items() if not isinstance(x, SymbolicZero)}
     rules = functools.partial(_tangent, settings), functools.partial(_gradients, settings)
-    tangent = with_transpose(*rules, operands["x"], (sorting, kept), moving)
-    return _output(settings, sorting, operands, hidden["out"]), tangent
+    return out, with_transpose(*rules, operands["x"], (sorting, {**operands, **kept}), moving)
 
 
 def _tangent(settings: _Settings, kept: tuple[Sorting, Arrays], moving: Arrays) -> jax.Array:
@@ -234,7 +250,7 @@ def _gradients(settings: _Settings, kept: tuple[Sorting, Arrays], d_out: jax.Arr
         return _fused_gradients(settings, *kept, d_out, wanted)
 
     needs_dgrad = wanted.keys() - {"down", "down_bias"}
-    has_fused_form = not settings.quantization or float8.serves(settings.activation, kept[1]["down"].shape[1])
+    has_fused_form = not settings.quantization or float8.has_gradients(settings.activation, kept[1]["down"].shape[1])
     return (with_derivative_of(plain, fused) if needs_dgrad and has_fused_form else plain)(kept, d_out)
 
 
@@ -246,12 +262,13 @@ def _fused_gradients(
     weights = operands["weights"]
     row_weights, unsort = jax.vjp(lambda weights: sorting.sort_weights(weights)[:, 0], weights)
     arrays = {"x": x, "d_out": d_out, "preactivation": operands["z"], "row_weights": row_weights}
-    arrays |= factor(operands, "up", "up") | factor(operands, "down", "down")
+    for name in ("up", "down"):
+        arrays |= factor(operands, f"cast_{name}", name) or factor(operands, name, name)
     uses = {"rows": "x", "up": "up", "down": "down", "preactivation": "up_bias"}
-    needed = tuple(name for name, use in uses.items() if use in wanted)
+    needed = {name: wanted[use].dtype if name == use else x.dtype for name, use in uses.items() if use in wanted}
     if settings.quantization:
         arrays["tokens"] = sorting._tokens[:, 0]
-        back = settings.call(float8.GRADIENTS, sorting, arrays, activation=settings.activation, wanted=needed)
+        back = settings.call(float8.GRADIENTS, sorting, arrays, activation=settings.activation, wanted=tuple(needed.items()))
     else:
         back = _backward_products(settings, sorting, arrays, needed)
 
@@ -271,7 +288,9 @@ def _fused_gradients(
     return {name: found[name].astype(aval.dtype) for name, aval in wanted.items()}
 
 
-def _backward_products(settings: _Settings, sorting: Sorting, arrays: Arrays, wanted: tuple[str, ...]) -> Arrays:
+def _backward_products(
+    settings: _Settings, sorting: Sorting, arrays: Arrays, wanted: Collection[str]
+) -> Arrays:
     """What `float8.GRADIENTS` computes, in the operands' own precision."""
     x, up, down = arrays["x"], arrays["up"], arrays["down"]
     d_y = _sorted_lhs(sorting, arrays["d_out"], 2 * down.shape[1])  # Two products read them.

@@ -120,6 +120,4 @@ def activation_gradient(
     results = _ACTIVATION_GRADIENT(
         launch, padded, types, batch_shape=lhs.shape[:-2], activation=activation or "none"
     )
-    return results | {
-        name: resize(results[name], -1, columns, count) for name, count in result_parts.items()
-    }
+    return results | {name: resize(results[name], -1, columns, count) for name, count in result_parts.items()}

@@ -5,7 +5,8 @@
     ACTIVATION_GRADIENT:  dgrad, and then the step back through out = row_weights · activation(preactivation)
 
 An index outside the array stands for its last row. Only Hopper's kernels fuse these steps. Elsewhere they
-run in XLA, around the plain products. None of the three has a derivative.
+run in XLA, around the plain products. None of the three has a derivative, and only their portable paths
+take 8 bits.
 """
 
 import functools
@@ -20,7 +21,7 @@ from ..._core import Arrays, DType, Operand, Operator, Table, result_like
 from ..._core.autodiff import Types
 from ..._core.planner import BlockedError
 from ..._core.precision import accumulator_dtype
-from . import cuda, portable, samples, scaled
+from . import cuda, portable, samples
 from .activations import ACTIVATIONS, Activation
 from .operands import AXES, OPERANDS, WGRAD_OPERANDS, factor
 from .primitives import PRODUCT, WGRAD
@@ -108,7 +109,7 @@ GATHERED_PRODUCT = _operator(
     table=Table(AXES, OPERANDS.rows, _INDICES),
     result_types=lambda operands, **params: PRODUCT.result_types(_as_gathered(operands), **params),
     portable=_gathering_first(portable.product),
-    kernel=_first_that_has_a_plan(scaled.product, _gathering_first(scaled.product)),
+    kernel=_first_that_has_a_plan(cuda.product, _gathering_first(cuda.product)),
 )
 
 GATHERED_WGRAD = _operator(
@@ -121,7 +122,7 @@ GATHERED_WGRAD = _operator(
 
 # With u = lhs @ rhs[g].T as the cotangent of `out`, the results are d_preactivation, d_row_weights if there
 # are weights, and with `keep_out` that `out` itself, which the gradient of rhs needs. lhs may be gathered.
-# The results for rows of no group are not specified. Only its portable path takes 8 bits.
+# The results for rows of no group are not specified.
 ACTIVATION_GRADIENT = _operator(
     "grouped_activation_gradient",
     table=Table(AXES, OPERANDS.rows, (*_INDICES, *_GRADIENT)),

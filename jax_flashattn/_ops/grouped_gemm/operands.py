@@ -41,7 +41,10 @@ OPERANDS = Table(
     AXES,
     [_LHS, Operand("rhs", "gkn", DType.INPUT, broadcasts=True, differentiable=True), *_GROUPS, *EPILOGUE],
     # Those of a quantised operand, which is a constant.
-    [Operand("lhs_scale", "mk", DType.ACCUMULATOR), Operand("rhs_scale", "gkn", DType.ACCUMULATOR, broadcasts=True)],
+    [
+        Operand("lhs_scale", "mk", DType.ACCUMULATOR),
+        Operand("rhs_scale", "gkn", DType.ACCUMULATOR, broadcasts=True),
+    ],
 )
 
 WGRAD_OPERANDS = Table(AXES, [_LHS, Operand("rhs", "mn", DType.INPUT, differentiable=True), *_GROUPS, _ALPHA])

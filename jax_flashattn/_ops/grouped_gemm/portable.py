@@ -34,7 +34,9 @@ class _Tile(NamedTuple):
         return lax.dynamic_update_slice_in_dim(out, values, self.first_row, axis=0)
 
 
-def _fold_tiles(step: Callable[[Any, _Tile], Any], state: Any, groups: Groups, rows: int, in_blocks: bool = False) -> Any:
+def _fold_tiles(
+    step: Callable[[Any, _Tile], Any], state: Any, groups: Groups, rows: int, in_blocks: bool = False
+) -> Any:
     if rows == 0 or groups.num_groups == 0:
         return state
     if in_blocks or jax.export.is_symbolic_dim(rows):
@@ -128,7 +130,13 @@ def _rounded_to_8_bits(x: jax.Array, block_shape: tuple[int, int]) -> jax.Array:
 
 @_over_batch_axes
 def wgrad(
-    operands: Arrays, *, num_groups: int, out_dtype: jnp.dtype, precision: lax.PrecisionLike, quantization: Quantization = None, **_: Any
+    operands: Arrays,
+    *,
+    num_groups: int,
+    out_dtype: jnp.dtype,
+    precision: lax.PrecisionLike,
+    quantization: Quantization = None,
+    **_: Any,
 ) -> Arrays:
     lhs, rhs = operands["lhs"], operands["rhs"]
     wide = accumulator_dtype(lhs.dtype)

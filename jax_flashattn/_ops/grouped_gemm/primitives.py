@@ -104,11 +104,11 @@ class _Bilinear:
         operands = dict(zip(present, vary_together(list(present.values())), strict=True))
         return operator(operands, **self._settings, **params)["out"]
 
-    def product(self, factors: Arrays, alpha: jax.Array | None, dtype: jnp.dtype, transpose: bool) -> jax.Array:
+    def product(
+        self, factors: Arrays, alpha: jax.Array | None, dtype: jnp.dtype, transpose: bool
+    ) -> jax.Array:
         epilogue = {"activation": None, "keep_preactivation": False, "out_dtype": dtype}
-        return self._bind(
-            PRODUCT, {**factors, "alpha": alpha}, transpose_rhs=transpose, **epilogue
-        )
+        return self._bind(PRODUCT, {**factors, "alpha": alpha}, transpose_rhs=transpose, **epilogue)
 
     def wgrad(self, lhs: jax.Array, rhs: jax.Array, alpha: jax.Array | None, dtype: jnp.dtype) -> jax.Array:
         operands = {"lhs": lhs, "rhs": rhs, "alpha": alpha}

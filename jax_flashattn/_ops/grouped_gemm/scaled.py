@@ -94,7 +94,9 @@ def _multiply(operands: Arrays, *, launch: Launch, out_dtype: jnp.dtype, **param
         is_read_as_it_is = name == "c" and x.dtype == out_dtype
         padded[name] = resize(x if is_read_as_it_is else x.astype(jnp.float32), -1, _aligned(columns))
 
-    parts = {"out": 2 if activation in GATED else 1} | ({"preactivation": 1} if params["keep_preactivation"] else {})
+    parts = {"out": 2 if activation in GATED else 1} | (
+        {"preactivation": 1} if params["keep_preactivation"] else {}
+    )
     types = {
         name: jax.ShapeDtypeStruct((*lhs.shape[:-1], _aligned(columns) // count), out_dtype)
         for name, count in parts.items()
@@ -114,7 +116,7 @@ def wgrad(operands: Arrays, *, launch: Launch, quantization: str | None = None, 
     return {"out": multiply_blocks(factors | _only(operands, "alpha"), launch, shape, params["out_dtype"])}
 
 
-def multiply_blocks(factors: Arrays, launch: Launch, shape: tuple[int, int], dtype: jnp.dtype) -> jax.Array:
+def multiply_blocks(factors: Arrays, launch: Launch, shape: tuple[int, ...], dtype: jnp.dtype) -> jax.Array:
     """wgrad, from the results of `cast`. `shape` is that of one group's result."""
     names = ("lhs", "lhs_scale", "rhs", "rhs_scale")
     operands = {name: factors[f"wgrad_{name}"] for name in names} | _only(factors, "alpha")

@@ -71,7 +71,11 @@ def _cuts_a_block(operands: Arrays, axis_names: Mapping[str, str], letter: str, 
     """Whether that split would give two devices values that share a scale."""
     if "rhs_scale" not in operands and ("lhs_scale" not in operands or letter != "k"):
         return False
-    return letter in "kn" and shards > 1 and operands["rhs"].shape[axis_names["rhs"].index(letter)] % (shards * BLOCK) > 0
+    return (
+        letter in "kn"
+        and shards > 1
+        and operands["rhs"].shape[axis_names["rhs"].index(letter)] % (shards * BLOCK) > 0
+    )
 
 
 def _find_splits(operands: Arrays, axis_names: Mapping[str, str], mesh: AbstractMesh) -> Splits:
@@ -86,7 +90,9 @@ def _find_splits(operands: Arrays, axis_names: Mapping[str, str], mesh: Abstract
     # A split of the rows wins. So weights sharded over the data axis are gathered, and the result is not.
     for name, letter, axes in sorted(given, key=lambda split: split[1] != "m"):
         is_free = letter != "." and not splits[letter] and not set(axes) & set(mesh_axes(splits))
-        if is_free and not _cuts_a_block(operands, axis_names, letter, math.prod(mesh.shape[axis] for axis in axes)):
+        if is_free and not _cuts_a_block(
+            operands, axis_names, letter, math.prod(mesh.shape[axis] for axis in axes)
+        ):
             splits[letter] = axes
         # The sizes are a few integers, and not worth a warning.
         if name != "group_sizes" and any(mesh.shape[axis] > 1 for axis in set(axes) - set(splits[letter])):
@@ -97,7 +103,15 @@ def _find_splits(operands: Arrays, axis_names: Mapping[str, str], mesh: Abstract
 
 @functools.partial(
     jax.jit,
-    static_argnames=("mesh", "activation", "transpose_rhs", "out_dtype", "precision", "implementation", "quantization"),
+    static_argnames=(
+        "mesh",
+        "activation",
+        "transpose_rhs",
+        "out_dtype",
+        "precision",
+        "implementation",
+        "quantization",
+    ),
 )
 def _on_mesh(
     operands: Arrays, *, mesh: AbstractMesh, activation: Activation, out_dtype: jnp.dtype, **params: Any
