@@ -157,3 +157,14 @@ def test_a_gpu_runs_a_kernel_or_warns(lower_for_cuda):
 def test_errors_name_the_argument(call, error, message):
     with pytest.raises(error, match=message):
         call(np.ones((4, 10), np.float32))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("blocks", [(1, 96), (None, 128)])
+def test_export_with_a_symbolic_number_of_rows(blocks):
+    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("m, 200"), jnp.bfloat16)
+    function = jax.jit(lambda x: jfa.quantize(x, blocks, implementation="xla"))
+    x = cases.draw((7, 200), jnp.bfloat16)
+    actual = jax.export.deserialize(jax.export.export(function)(rows).serialize()).call(x)
+    assert actual.block_shape == (blocks[0] or 7, blocks[1])
+    cases.assert_same_bits((actual.qvalue, actual.scale), cases.reference(x, blocks))

@@ -1,6 +1,7 @@
 """`Quantized`, and how the shapes of its two arrays give that of its blocks."""
 
 import dataclasses
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -52,9 +53,17 @@ class Quantized:
         return (jnp.asarray(self.qvalue).astype(jnp.float32) * scale).astype(dtype)
 
 
+jax.export.register_pytree_node_serialization(
+    Quantized,
+    serialized_name="jax_flashattn.Quantized",
+    serialize_auxdata=lambda static: json.dumps(static).encode(),
+    deserialize_auxdata=lambda text: tuple(x and tuple(x) for x in json.loads(text)),
+)
+
+
 def in_blocks(qvalue: jax.Array, scale: jax.Array, block_shape: Sequence[int]) -> Quantized:
     """States the blocks only if it must, so that most `Quantized` share one tree structure."""
-    are_implied = all(size & (size - 1) == 0 for size in block_shape)
+    are_implied = all(jax.export.is_symbolic_dim(size) or size & (size - 1) == 0 for size in block_shape)
     return Quantized(qvalue, scale, None if are_implied else tuple(block_shape))
 
 
@@ -88,7 +97,7 @@ def as_quantized(name: str, x: Any, block_shape: Sequence[int | None] | None = N
 
 
 def count_blocks(shape: Sequence[int], block_shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple((n + size - 1) // size for n, size in zip(shape, block_shape, strict=True))
+    return tuple(1 if size == n else (n + size - 1) // size for n, size in zip(shape, block_shape, strict=True))
 
 
 def spread(scale: jax.Array, block_shape: Sequence[int], shape: Sequence[int]) -> jax.Array:
