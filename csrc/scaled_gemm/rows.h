@@ -18,6 +18,8 @@ struct Row {
   int tile_columns;  // Of rhs. With SwiGLU they make half as many of `out`.
   int consumers;     // Warpgroups, which divide a tile's rows.
   int stages;
+  bool looks_ahead;
+  bool stages_out;
 };
 
 enum class Source { kPlain, kActivationGradient };

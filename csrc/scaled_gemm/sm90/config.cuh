@@ -33,6 +33,7 @@ struct Config {
   static constexpr int kColumns = Entry::kRow.tile_columns / kClusterCtas;  // Of one CTA.
   static constexpr int kConsumers = Entry::kRow.consumers;
   static constexpr int kStages = Entry::kRow.stages;
+  static constexpr bool kLooksAhead = Entry::kRow.looks_ahead, kStagesOut = Entry::kRow.stages_out;
   static constexpr int kThreads = (1 + kConsumers) * kWarpgroupThreads;
 
   // How many subtiles a consumer has, down the tile and across it.
@@ -46,28 +47,48 @@ struct Config {
   static_assert((kDown * kAcross + 1) * kSubtileColumns / 2 < kConsumerRegisters,
                 "A thread holds its subtiles, and one step's product.");
 
+  // With all of a stage in one place, a step's addresses follow from one offset.
   struct Stage {
     SharedMatrix8<kMaxRows, kBlock> lhs;
     SharedMatrix8<kColumns, kBlock> rhs;
-  };
-
-  // A stage's scales, in the pairs that a thread reads.
-  struct Scales {
-    float2 lhs[kMaxRows / kWarpRows][kWarpRows / 2];  // Rows i and i + 8 of each warp's.
-    float2 rhs[kAcross];                              // A subtile's panels.
+    float2 row_scales[kMaxRows / kWarpRows][kWarpRows / 2];  // Rows i and i + 8 of each warp's.
+    float2 panel_scales[kWarpgroupWarps][kAcross];  // A subtile's two, once for each warp.
+    Pipeline<1> pipeline;                                    // Its items are the laps of a `Cursor`.
   };
 };
+
+// A warp's rows of a subtile, in 16 bits, on their way to global memory.
+using StagedRows = SharedMatrix<cutlass::bfloat16_t, kWarpRows, kSubtileColumns>;
 
 template <class C>
 struct Shared {
   typename C::Stage stages[C::kStages];
-  typename C::Scales scales[C::kStages];
-  Pipeline<C::kStages> pipeline;
+  StagedRows staging[C::kStagesOut ? C::kConsumers * kWarpgroupWarps : 1];
   grouped::sm90::ClusterTileQueue<kClusterCtas> queue;
   cutlass::arch::ClusterBarrier next_tile_wanted;
 
   // The most tiles between the scheduler and the slowest consumer: one in each stage, and three in hand.
   static_assert(decltype(queue)::kCapacity >= C::kStages + 3);
+};
+
+// Goes round the stages. A consumer's step is short, and dividing by their number would show.
+template <class C>
+struct Cursor {
+  uint32_t first;       // The first stage's address.
+  uint32_t offset = 0;  // In bytes.
+  uint32_t lap = 0;
+
+  // By a whole warp. Without the shuffle, the compiler would work the address out again in each step.
+  __device__ explicit Cursor(Shared<C>& shared) : first(warp_uniform(cute::cast_smem_ptr_to_uint(shared.stages))) {}
+
+  __device__ auto& stage() const {
+    return *static_cast<typename C::Stage*>(__cvta_shared_to_generic(first + offset));
+  }
+
+  __device__ void advance() {
+    offset += sizeof(typename C::Stage);
+    if (offset == sizeof(Shared<C>::stages)) offset = 0, ++lap;
+  }
 };
 
 // A step takes one stage, and sums one block. An empty group's wgrad takes one step, over zeros.

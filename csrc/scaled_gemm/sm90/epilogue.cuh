@@ -1,7 +1,10 @@
 // Finishes a subtile, and writes it straight from registers: each run of 8 columns is one or two stores.
 #pragma once
 
+#include <cute/arch/copy_sm90_tma.hpp>
+
 #include "grouped_gemm/epilogue.cuh"
+#include "runtime/launch.h"
 #include "scaled_gemm/sm90/config.cuh"
 
 namespace jfa::scaled::sm90 {
@@ -63,6 +66,47 @@ __device__ __forceinline__ void store(Subtile& subtile, void* matrix, const Wind
   });
 }
 
+// How TMA sees the results, if they have 16 bits.
+struct Stores {
+  CUtensorMap out, preactivation;
+
+  cudaError_t describe(const Params& p) {
+    auto make_map = [&](CUtensorMap& map, void* data, int width) {
+      const int64_t rows = p.is_wgrad ? int64_t{p.groups} * p.k : p.m;
+      return make_tensor_map(map, data, {{width, 1, kPanelColumns}, {rows, width, kWarpRows}});
+    };
+    if (p.preactivation) JFA_RETURN_IF_ERROR(make_map(preactivation, p.preactivation, grouped::preactivation_width(p)));
+    return make_map(out, p.out.data, p.n);
+  }
+};
+
+// By a warp whose rows all belong to the tile.
+template <class Element>
+__device__ __forceinline__ void store_by_tma(Subtile& subtile, StagedRows& staged, const CUtensorMap& map, const Window& window) {
+  cute::tma_store_wait<0>();  // Until TMA has read the rows before.
+  __syncwarp();
+#pragma unroll
+  for (int panel = 0; panel < kPanels; ++panel) {
+    if (window.room[panel] <= 0) break;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int r = i % 2, run = i / 2;
+      auto word = [&](int c) { return pack_pair<Element>(subtile[panel](r, run * kRun + c), subtile[panel](r, run * kRun + c + 1)); };
+      const int column = panel * kPanelColumns + run * kColumnUnit + lane_index() % 4 * kRun;
+      *reinterpret_cast<uint4*>(staged.vector(fragment_row(r), column)) = {word(0), word(2), word(4), word(6)};
+    }
+  }
+  cute::tma_store_fence();
+  __syncwarp();
+  if (lane_index() == 0) {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      if (window.room[panel] > 0) cute::SM90_TMA_STORE_2D::copy(&map, staged.boxes[panel], window.panels.column(panel), window.first_row);
+    }
+    cute::tma_store_arrive();
+  }
+}
+
 // Calls f with a value of an array's type.
 template <class F>
 __device__ __forceinline__ void with_type(const Params& p, bool is_float32, F f) {
@@ -70,7 +114,8 @@ __device__ __forceinline__ void with_type(const Params& p, bool is_float32, F f)
 }
 
 // `row` is the thread's first in the tile.
-__device__ __forceinline__ void finish(Subtile& subtile, const Params& p, const Tile& tile, Panels panels,
+template <class C>
+__device__ __forceinline__ void finish(Subtile& subtile, const Params& p, const Stores& stores, StagedRows& staged, const Tile& tile, Panels panels,
                                        int row) {
   Window window{
       .first_row = (p.is_wgrad ? int64_t{tile.group} * p.k : 0) + tile.first_row + row,
@@ -79,9 +124,15 @@ __device__ __forceinline__ void finish(Subtile& subtile, const Params& p, const 
       .panels = panels,
       .room = {panels.room(p, 0), panels.room(p, 1)},
   };
+  auto store_as = [&]<class Value>(Value, void* matrix, const CUtensorMap& map) {
+    if constexpr (C::kStagesOut && kIs16Bit<Value>) {
+      if (window.rows + fragment_row(0) >= kWarpRows) return store_by_tma<Value>(subtile, staged, map, window);
+    }
+    store<Value>(subtile, matrix, window);
+  };
   // The commonest case gets straight code. Among the branches below, the compiler moves every value.
   if (!(p.alpha || p.c.data || p.bias.data || p.preactivation || p.out.is_float32 || p.is_float16) && p.activation == Activation::kNone) {
-    return store<cutlass::bfloat16_t>(subtile, p.out.data, window);
+    return store_as(cutlass::bfloat16_t{}, p.out.data, stores.out);
   }
   if (p.alpha && tile.gemm_k > 0) {
     const float alpha = p.alpha[tile.group];
@@ -96,14 +147,14 @@ __device__ __forceinline__ void finish(Subtile& subtile, const Params& p, const 
     add<float>(subtile, 1, p.bias.data, of_bias, /*row_step=*/0);
   }
 
-  auto store_to = [&](void* matrix) {
-    with_type(p, p.out.is_float32, [&](auto type) { store<decltype(type)>(subtile, matrix, window); });
+  auto store_to = [&](void* matrix, const CUtensorMap& map) {
+    with_type(p, p.out.is_float32, [&](auto type) { store_as(type, matrix, map); });
   };
-  if (p.preactivation) store_to(p.preactivation);
+  if (p.preactivation) store_to(p.preactivation, stores.preactivation);
   grouped::activate</*UsesTanh=*/true>(subtile, p.activation);
   window.width = p.n;
   if (p.activation == Activation::kSwiglu) window.room[1] = 0;
-  store_to(p.out.data);
+  store_to(p.out.data, stores.out);
 }
 
 }  // namespace jfa::scaled::sm90

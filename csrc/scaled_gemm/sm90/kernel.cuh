@@ -47,27 +47,30 @@ __device__ __forceinline__ void schedule_tiles(const Params& params, const group
   }
 }
 
-// Calls f(tile, item) for each of the cluster's tiles, with the pipeline's item for its first step.
+// Calls f(tile, cursor) for each of the cluster's tiles. It advances the cursor by the tile's steps.
 template <class C, class F>
 __device__ __forceinline__ void for_each_tile(Shared<C>& shared, F f) {
-  for (uint32_t nth_tile = 0, item = 0;; ++nth_tile) {
+  Cursor<C> cursor(shared);
+  for (uint32_t nth_tile = 0;; ++nth_tile) {
     const Tile tile = shared.queue.read(nth_tile);
     if (tile.rows == 0) return;
-    f(tile, item);
-    item += count_steps(tile);
+    f(tile, cursor);
   }
 }
 
 template <class C>
 __device__ __forceinline__ void load_values(const Params& params, const ValueLoads<C>& loads,
                                             Shared<C>& shared) {
-  for_each_tile(shared, [&](const Tile& tile, uint32_t item) {
+  for_each_tile(shared, [&](const Tile& tile, Cursor<C>& cursor) {
     if (cute::block_rank_in_cluster() == 0 && cute::elect_one_sync()) shared.next_tile_wanted.arrive();
 #pragma unroll 1
-    for (int step = 0; step < count_steps(tile); ++step, ++item) {
-      if (cute::elect_one_sync()) {
-        uint64_t* barrier = shared.pipeline.acquire_for_copy(item, loads.count_bytes(tile));
-        loads.start(shared.stages[shared.pipeline.stage(item)], barrier, params, tile, step);
+    for (int step = 0; step < count_steps(tile); ++step, cursor.advance()) {
+      auto& stage = cursor.stage();
+      if (params.experiment & 4 && cursor.lap) {
+        stage.pipeline.acquire(cursor.lap);
+        stage.pipeline.commit_by_warp(0);
+      } else if (cute::elect_one_sync()) {
+        loads.start(stage, stage.pipeline.acquire_for_copy(cursor.lap, loads.count_bytes(tile)), params, tile, step);
       }
       __syncwarp();
     }
@@ -76,24 +79,28 @@ __device__ __forceinline__ void load_values(const Params& params, const ValueLoa
 
 template <class C>
 __device__ __forceinline__ void load_scales(const Params& params, Shared<C>& shared) {
-  for_each_tile(shared, [&](const Tile& tile, uint32_t item) {
+  for_each_tile(shared, [&](const Tile& tile, Cursor<C>& cursor) {
     ScaleLoads<C> loads(params, tile);
 #pragma unroll 1
-    for (const uint32_t end = item + count_steps(tile); item != end; ++item) {
-      shared.pipeline.acquire(item);
-      loads.start(shared.scales[shared.pipeline.stage(item)]);
-      cutlass::arch::cpasync_barrier_arrive_noinc(shared.pipeline.full_barrier(item));
+    for (int step = 0; step < count_steps(tile); ++step, cursor.advance()) {
+      auto& stage = cursor.stage();
+      stage.pipeline.acquire(cursor.lap);
+      if (!(params.experiment & 8) || !cursor.lap) loads.start(stage);
+      cutlass::arch::cpasync_barrier_arrive_noinc(stage.pipeline.full_barrier(cursor.lap));
     }
   });
 }
 
 template <class C>
-__device__ __forceinline__ void consume_tiles(const Params& params, Shared<C>& shared, int consumer) {
-  for_each_tile(shared, [&](const Tile& tile, uint32_t item) {
+__device__ __forceinline__ void consume_tiles(const Params& params, const Stores& stores, Shared<C>& shared, int consumer) {
+  const bool ordered = params.experiment & 16;
+  if (ordered) PingPong<C::kConsumers>::begin(consumer);
+  for_each_tile(shared, [&](const Tile& tile, Cursor<C>& cursor) {
     const int subtiles_down = divide_up(larger(tile.rows - consumer * kRowUnit, 0), C::kConsumers * kRowUnit);
     Sums<C> sums{};
     grouped::as_constant<0, C::kDown>(subtiles_down, [&](auto down) {
-      run_mainloop<C, down>(sums, shared, consumer, item, count_steps(tile));
+      if (ordered) run_mainloop<C, down, true>(sums, shared, consumer, cursor, count_steps(tile));
+      else run_mainloop<C, down, false>(sums, shared, consumer, cursor, count_steps(tile));
     });
     const int row = threadIdx.x % kWarpgroupThreads / kWarpThreads * kWarpRows + fragment_row(0);
 #pragma unroll
@@ -101,24 +108,26 @@ __device__ __forceinline__ void consume_tiles(const Params& params, Shared<C>& s
       if (down >= subtiles_down) break;
 #pragma unroll
       for (int across = 0; across < C::kAcross; ++across) {
-        finish(sums[down][across], params, tile, panels_of<C>(params, tile, across),
+        finish<C>(sums[down][across], params, stores, shared.staging[C::kStagesOut ? threadIdx.x / kWarpThreads - kWarpgroupWarps : 0], tile, panels_of<C>(params, tile, across),
                row_unit_of<C>(consumer, down) * kRowUnit + row);
       }
     }
   });
+  if (ordered) PingPong<C::kConsumers>::end(consumer);
+  if (C::kStagesOut) cute::tma_store_wait<0>();
 }
 
 template <class C>
 __global__ void __cluster_dims__(kClusterCtas) __launch_bounds__(C::kThreads, 1)
     scaled_gemm_kernel(const __grid_constant__ Params params, const __grid_constant__ grouped::Schedule schedule,
-                       const __grid_constant__ ValueLoads<C> loads) {
+                       const __grid_constant__ ValueLoads<C> loads, const __grid_constant__ Stores stores) {
   extern __shared__ __align__(1024) char shared_bytes[];
   auto& shared = *reinterpret_cast<Shared<C>*>(shared_bytes);
   const grouped::GroupStarts starts(params.group_starts, params.groups);
 
   if (threadIdx.x == 0) {
     // Both CTAs write into each stage, so both must release it.
-    shared.pipeline.init(kClusterCtas * C::kConsumers * kWarpgroupWarps, 1 + kWarpThreads);
+    for (auto& stage : shared.stages) stage.pipeline.init(kClusterCtas * C::kConsumers * kWarpgroupWarps, 1 + kWarpThreads);
     shared.queue.init();
     shared.next_tile_wanted.init(1);
     cutlass::arch::fence_barrier_init();
@@ -142,7 +151,7 @@ __global__ void __cluster_dims__(kClusterCtas) __launch_bounds__(C::kThreads, 1)
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<C::kConsumerRegisters>();
-    consume_tiles(params, shared, warp / kWarpgroupWarps - 1);
+    consume_tiles(params, stores, shared, warp / kWarpgroupWarps - 1);
   }
 
   // A CTA's shared memory must outlive the other's last signal to it.

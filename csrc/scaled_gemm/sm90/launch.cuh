@@ -12,6 +12,8 @@ cudaError_t launch_scaled_gemm(const Params& params, const Plan& plan, cudaStrea
   static_assert(sizeof(Shared<C>) <= kMaxSharedBytes);
   ValueLoads<C> loads;
   JFA_RETURN_IF_ERROR(loads.describe(params));
+  Stores stores;
+  JFA_RETURN_IF_ERROR(stores.describe(params));
   const int clusters = plan.multiprocessors / kClusterCtas;
   const auto schedule = make_schedule(params, Entry::kRow, plan.setting("max_rows"), plan.setting("raster_group"));
 
@@ -24,7 +26,7 @@ cudaError_t launch_scaled_gemm(const Params& params, const Plan& plan, cudaStrea
       .shared_bytes = sizeof(Shared<C>),
       .overlaps_previous = true,
   };
-  return launch(scaled_gemm_kernel<C>, shape, stream, params, schedule, loads);
+  return launch(scaled_gemm_kernel<C>, shape, stream, params, schedule, loads, stores);
 }
 
 }  // namespace jfa::scaled::sm90

@@ -23,7 +23,6 @@ struct ValueLoads {
       const int share = (i + 1) * kRowUnit / kClusterCtas;
       JFA_RETURN_IF_ERROR(make_tensor_map<1>(lhs[i], p.lhs, {{depth, 1, kBlock}, {lhs_rows, depth, share}}));
     }
-    if (p.experiment & 2) return make_tensor_map<1>(rhs, p.rhs, {{depth, 1, kBlock}, {32, depth, 32}, {1, 8 * depth, 1}, {1, 2 * depth, 1}, {rhs_rows / 32, 32 * depth, 2}});
     // Of each 32 rows, row 8q + 2j + e lands in row 8j + 2q + e. That gives a `Subtile` its runs.
     static_assert(kColumnUnit == 4 * kRun);
     return make_tensor_map<1>(rhs, p.rhs,
@@ -69,7 +68,7 @@ class ScaleLoads {
   __device__ ScaleLoads(const Params& p, const Tile& tile) : rows_(tile.gemm_k > 0 ? tile.rows : 0) {
     const int64_t column_blocks = divide_up(grouped::preactivation_width(p), kBlock);
     const int lane = lane_index();
-    const Panels panels = panels_of<C>(p, tile, lane / kPanels);
+    const Panels panels = panels_of<C>(p, tile, lane / kPanels % C::kAcross);
     const int block = smaller<int>(panels.column(lane % kPanels) / kBlock, column_blocks - 1);
     lhs_stride_ = p.is_wgrad ? p.k : p.m;
     rhs_stride_ = p.is_wgrad ? column_blocks : 1;
@@ -79,14 +78,14 @@ class ScaleLoads {
   }
 
   // Starts the copies of the next step.
-  __device__ void start(typename C::Scales& to) {
+  __device__ void start(typename C::Stage& to) {
     const int lane = lane_index();
 #pragma unroll
     for (int row = 0; row < C::kMaxRows; row += kWarpThreads) {
-      float* pair = &to.lhs[row / kWarpRows + lane / kWarpRows][lane % 8].x;
+      float* pair = &to.row_scales[row / kWarpRows + lane / kWarpRows][lane % 8].x;
       copy(pair + lane / 8 % 2, lhs_ + row, row + lane < rows_);
     }
-    if (lane < C::kAcross * kPanels) copy(&to.rhs[0].x + lane, rhs_, rows_ > 0);
+    if (lane < kWarpgroupWarps * C::kAcross * kPanels) copy(&to.panel_scales[0][0].x + lane, rhs_, rows_ > 0);
     lhs_ += lhs_stride_;
     rhs_ += rhs_stride_;
   }
