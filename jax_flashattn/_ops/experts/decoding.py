@@ -13,19 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import batching
 
-from ..._core import (
-    Arrays,
-    DType,
-    Handler,
-    Implementation,
-    Launch,
-    Operand,
-    Operator,
-    Table,
-    autodiff,
-    result_like,
-    vary_together,
-)
+from ..._core import Arrays, DType, Handler, Implementation, Launch, Operand, Table, autodiff
+from ..._core.operator import Operator, result_like, vary_together
 from ..._core.precision import as_precision
 from ..._core.tuning import Tuning
 from ..grouped_gemm import cuda
