@@ -10,6 +10,7 @@ struct ForwardRow {
   enum class Kind {
     kTiled,   // A tile is some queries of one head.
     kDecode,  // A tile is all the queries of a KV head (packed GQA), on one split of the keys (split-KV).
+    kFp8,     // As kTiled, on e4m3 operands. `dtype` is the output's.
   };
 
   Family family;

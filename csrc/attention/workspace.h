@@ -62,7 +62,7 @@ struct ForwardWorkspace {
     const int64_t partial_rows = kv_splits > 1 ? int64_t{p.batch} * p.heads() * p.queries * kv_splits : 0;
     claimed_tiles = cursor.take<int>(1);
     segment_ranges =
-        cursor.take<SegmentRange>(row.kind == ForwardRow::Kind::kTiled && p.query_segments
+        cursor.take<SegmentRange>(row.kind != ForwardRow::Kind::kDecode && p.query_segments
                                       ? p.batch * count_segment_ranges(p, row.family, row.tile_queries)
                                       : 0);
     partial_max = cursor.take<float>(partial_rows);

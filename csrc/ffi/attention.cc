@@ -3,6 +3,7 @@
 #include <bit>
 #include <climits>
 
+#include "attention/forward/fp8/plan.h"
 #include "attention/plan.h"
 #include "ffi/handler.h"
 
@@ -80,12 +81,12 @@ void read_mask(Call& call, Problem& p, bool rows_are_keys) {
   p.mask.bitmap_stride = 2 * kSize;
 }
 
-Problem read_problem(Call& call, bool rows_are_keys) {
+Problem read_problem(Call& call, bool rows_are_keys, bool is_fp8 = false) {
   const Shape value = call.split_batch("value", 3), query = call.split_batch("query", 4);
   const int64_t h = query[0], g = query[1], t = query[2], d = query[3], s = value[1], e = value[2];
 
   Problem p{};
-  p.dtype = read_kernel_dtype(call, "query");
+  p.dtype = read_kernel_dtype(call, is_fp8 ? "out" : "query");
   p.batch = checked_count("the batch size", call.batch_size());
   p.kv_heads = checked_count("the number of KV heads", h);
   p.heads_per_kv = checked_count("the number of query heads per KV head", g);
@@ -98,9 +99,10 @@ Problem read_problem(Call& call, bool rows_are_keys) {
   checked_count("the width of all heads", h * g * std::bit_ceil<uint64_t>(std::max({d, e, int64_t{64}})) * 4);
   checked_count("the number of tiles", p.batch * h * g * (divide_up(std::max(t, s), 64) + 4));
 
-  p.query = call.required("query", p.dtype, {h, g, t, d});
-  p.key = call.required("key", p.dtype, {h, s, d});
-  p.value = call.required("value", p.dtype, {h, s, e});
+  const DType stored = is_fp8 ? DType::kFloat8E4m3fn : p.dtype;
+  p.query = call.required("query", stored, {h, g, t, d});
+  p.key = call.required("key", stored, {h, s, d});
+  p.value = call.required("value", stored, {h, s, e});
   p.scale = call.attribute<float>("scale");
   p.window_left = call.attribute<int32_t>("window_left");
   p.window_right = call.attribute<int32_t>("window_right");
@@ -126,16 +128,20 @@ Problem read_problem(Call& call, bool rows_are_keys) {
   return p;
 }
 
+ForwardParams read_forward(Call& call, bool is_fp8) {
+  const Problem p = read_problem(call, /*rows_are_keys=*/false, is_fp8);
+  const int64_t h = p.kv_heads, g = p.heads_per_kv, t = p.queries;
+  ForwardParams params{p};
+  params.sinks = call.optional<float>("sinks", {h, g});
+  params.out = call.required("out", p.dtype, {h, g, t, p.value_dim});
+  params.row_max = call.required<float>("row_max", {h, g, t});
+  params.row_sum = call.required<float>("row_sum", {h, g, t});
+  return params;
+}
+
 class Forward : public Handler {
  public:
-  explicit Forward(Call& call) {
-    const Problem& p = params_.problem = read_problem(call, /*rows_are_keys=*/false);
-    const int64_t h = p.kv_heads, g = p.heads_per_kv, t = p.queries;
-    params_.sinks = call.optional<float>("sinks", {h, g});
-    params_.out = call.required("out", p.dtype, {h, g, t, p.value_dim});
-    params_.row_max = call.required<float>("row_max", {h, g, t});
-    params_.row_sum = call.required<float>("row_sum", {h, g, t});
-  }
+  explicit Forward(Call& call) : params_(read_forward(call, /*is_fp8=*/false)) {}
 
   std::vector<Plan> plan(Gpu gpu) const override { return plan_forward(params_.problem, gpu); }
 
@@ -147,6 +153,27 @@ class Forward : public Handler {
 
  private:
   ForwardParams params_{};
+};
+
+class Fp8Forward : public Handler {
+ public:
+  explicit Fp8Forward(Call& call) : params_{read_forward(call, /*is_fp8=*/true)} {
+    const Problem& p = params_.problem;
+    params_.query_scale = call.optional<float>("query_scale", {p.kv_heads, p.heads_per_kv});
+    params_.key_scale = call.optional<float>("key_scale", {p.kv_heads});
+    params_.value_scale = call.optional<float>("value_scale", {p.kv_heads});
+  }
+
+  std::vector<Plan> plan(Gpu gpu) const override { return fp8::plan_forward(params_.problem, gpu); }
+
+  void launch(const Plan& plan, void* workspace, Stream stream) const override {
+    fp8::Params params = params_;
+    params.workspace = workspace;
+    launch_plan(params, plan, stream);
+  }
+
+ private:
+  fp8::Params params_;
 };
 
 class Backward : public Handler {
@@ -191,6 +218,7 @@ class Backward : public Handler {
 };
 
 const HandlerRegistration<Forward> forward_registration("jfa_attention_forward");
+const HandlerRegistration<Fp8Forward> fp8_registration("jfa_attention_forward/fp8");
 const HandlerRegistration<Backward> backward_registration("jfa_attention_backward");
 
 }  // namespace
