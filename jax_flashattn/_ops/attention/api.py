@@ -11,7 +11,8 @@ from jax.typing import ArrayLike
 from ... import _core
 from ..._core.arguments import as_flag, as_key
 from ..._core.precision import as_precision
-from . import checks, layout, primitives, sharding
+from ..quantize.quantized import Quantized
+from . import checks, fp8, fp8_inputs, layout, primitives, sharding
 from .block_mask import BlockMask
 from .operands import OPERANDS
 from .problem import Options
@@ -25,9 +26,9 @@ _CUDNN_OPTIONS = ("implementation", "is_causal", "return_residual")
 
 
 def dot_product_attention(
-    query: ArrayLike,
-    key: ArrayLike,
-    value: ArrayLike,
+    query: ArrayLike | Quantized,
+    key: ArrayLike | Quantized,
+    value: ArrayLike | Quantized,
     bias: ArrayLike | None = None,
     mask: ArrayLike | BlockMask | None = None,
     *,
@@ -49,6 +50,7 @@ def dot_product_attention(
     dropout_rng: jax.Array | None = None,
     broadcast_dropout: bool = False,
     reproducible: bool = False,
+    quantization: Literal["fp8"] | None = None,
 ) -> Any:
     """Scaled dot-product attention in memory linear in length. A superset of `jax.nn.dot_product_attention`.
 
@@ -59,6 +61,10 @@ def dot_product_attention(
 
     A key is visible when every masking argument allows it. A row with no visible key gives 0 and no gradient.
     Gradients flow to query, key, value, bias, relative_bias, sinks and scale.
+
+    Query, key and value may all be `float8_e4m3fn`, as arrays or as `Quantized` with a scale for each batch
+    row and head. The forward pass then runs in FP8 on Hopper, and the output is bfloat16. The gradient is
+    that of the 16-bit call on the dequantised inputs.
 
     Args:
         query: [..., T, H, D], with any number of batch axes.
@@ -87,13 +93,17 @@ def dot_product_attention(
         dropout_rng: A JAX key. It gives the same pattern on the kernels and the portable path.
         broadcast_dropout: Share one pattern over batch and heads.
         reproducible: Make gradients bit-identical from run to run.
+        quantization: "fp8" rounds query, key and value to 8 bits inside the call, with a scale for each batch
+            row and head. In the gradient the rounding counts as the identity.
 
     Returns:
         The output, [..., T, H, Dv] in the inputs' dtype; with `return_residual`, (output, log-sum-exp).
     """
     arguments = dict(locals())  # Arrays are read from here by their rows in operands.py.
     _core.check_implementation(implementation, IMPLEMENTATIONS)
-    query, key, value = checks.query_key_value(query, key, value)
+    inputs, fp8_scales = fp8_inputs.unwrap(query, key, value)
+    query, key, value = checks.query_key_value(*inputs, takes_fp8=True)
+    in_fp8 = checks.quantization(quantization) or fp8_inputs.is_fp8(query)
     left, right, window = checks.window(local_window_size, is_causal)
     return_residual = arguments["return_residual"] = as_flag("return_residual", return_residual)
     dropout_rate = checks.dropout_rate(dropout_rate)
@@ -123,7 +133,7 @@ def dot_product_attention(
         precision=as_precision(),
     )
     broadcast_dropout = as_flag("broadcast_dropout", broadcast_dropout)
-    return _attention(given, options, implementation, broadcast_dropout, return_residual)
+    return _attention(given, fp8_scales, options, implementation, broadcast_dropout, return_residual, in_fp8)
 
 
 def _call_cudnn(query: jax.Array, key: jax.Array, value: jax.Array, **arguments: Any) -> Any:
@@ -142,6 +152,8 @@ def _call_cudnn(query: jax.Array, key: jax.Array, value: jax.Array, **arguments:
         lacking.append("a traced local_window_size")
     if isinstance(arguments["mask"], BlockMask):
         lacking.append("a BlockMask as mask")
+    if fp8_inputs.is_fp8(query):
+        lacking.append("inputs in float8_e4m3fn")
     if lacking:
         raise ValueError(
             f"implementation='cudnn' hands the call to jax.nn.dot_product_attention, which lacks "
@@ -153,19 +165,23 @@ def _call_cudnn(query: jax.Array, key: jax.Array, value: jax.Array, **arguments:
 
 
 # Jitted so that in an eager call, too, XLA turns the transposes into layouts and copies nothing.
-@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
+@functools.partial(jax.jit, static_argnums=(2, 3, 4, 5, 6))
 def _attention(
     given: _core.Arrays,
+    fp8_scales: _core.Arrays,
     options: Options,
     implementation: _core.Implementation,
     broadcast_dropout: bool,
     return_lse: bool,
+    in_fp8: bool,
 ) -> Any:
     given = dict(given)
     overflowed = given.pop("mask_overflowed", None)
     sharding.check(given)
-    arrays = sharding.align(layout.to_operands(given, broadcast_dropout))
-    results = primitives.attend(arrays, return_lse, options=options, implementation=implementation)
+    arrays = layout.to_operands(given, broadcast_dropout)
+    arrays = sharding.align({**arrays, **fp8_inputs.lay_out_scales(fp8_scales, arrays)})
+    attend = fp8.attend if in_fp8 else primitives.attend
+    results = attend(arrays, return_lse, options=options, implementation=implementation)
     if overflowed is not None:
         results = {name: _nan_where(overflowed, x) for name, x in results.items()}
     out = layout.merge_heads(results["out"])

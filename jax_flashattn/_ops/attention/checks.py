@@ -20,12 +20,15 @@ from ..._core.arguments import (
     static,
 )
 from .block_mask import BlockMask
+from .fp8_inputs import is_fp8
 from .operands import LOGIT_AXES, OPERANDS, Row
 from .problem import MAX_DISTANCE, OPEN_SIDE
 
 
-def query_key_value(query: Any, key: Any, value: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
-    query, key, value = as_floats("query", query), as_array("key", key), as_array("value", value)
+def query_key_value(query: Any, key: Any, value: Any, *, takes_fp8: bool = False) -> tuple[jax.Array, jax.Array, jax.Array]:
+    query, key, value = as_array("query", query), as_array("key", key), as_array("value", value)
+    if not (takes_fp8 and is_fp8(query)):
+        as_floats("query", query)
     for name, x in (("query", query), ("key", key), ("value", value)):
         if x.ndim < 3 or 0 in x.shape[-2:]:
             raise ValueError(
@@ -165,6 +168,13 @@ def soft_cap(x: Any) -> float | None:
     if not np.float32(cap := as_number("logits_soft_cap", x)) > 0:
         raise ValueError(f"logits_soft_cap is {x}; expected a positive number, or None for no cap")
     return cap
+
+
+def quantization(x: Any) -> bool:
+    """Whether it asks for FP8."""
+    if x is not None and not (isinstance(x, str) and x == "fp8"):
+        raise ValueError(f"quantization is {x!r}; expected None or 'fp8'")
+    return x is not None
 
 
 def dropout_rate(x: Any) -> float:

@@ -21,14 +21,14 @@ _KEYS_PER_COPY = 16
 _COPIES = 8
 
 # In memory these keep the caller's order, sequence before heads, so the transposes around a call are free.
-_MEMORY_ORDER = {
+MEMORY_ORDER = {
     prefix + row.name: f"h{row.axes}->{row.axes[-2]}h{row.axes[:-2]}{row.axes[-1]}"
     for row in OPERANDS.rows
     if row.dtype is DType.INPUT
     for prefix in ("", "d_")
 }
-_FORWARD = _core.Handler("jfa_attention_forward", _MEMORY_ORDER)
-_BACKWARD = _core.Handler("jfa_attention_backward", _MEMORY_ORDER)
+_FORWARD = _core.Handler("jfa_attention_forward", MEMORY_ORDER)
+_BACKWARD = _core.Handler("jfa_attention_backward", MEMORY_ORDER)
 
 
 def obstacle(arrays: Mapping[str, ShapedArray], **_: Any) -> _core.Obstacle | None:
@@ -39,13 +39,20 @@ def obstacle(arrays: Mapping[str, ShapedArray], **_: Any) -> _core.Obstacle | No
 
 
 def forward(arrays: Arrays, *, launch: Launch, options: Options, **_: Any) -> Arrays:
-    operands = _operands(arrays)
+    return call_forward(_FORWARD, arrays, {}, launch=launch, options=options, dtype=arrays["query"].dtype)
+
+
+def call_forward(
+    handler: _core.Handler, arrays: Arrays, extra: Arrays, *, launch: Launch, options: Options, dtype: Any
+) -> Arrays:
+    """`extra` operands go to the handler as they are. `dtype` is the output's."""
+    operands = {**_operands(arrays), **extra}
     query = operands["query"]
     types = {
-        "out": jax.ShapeDtypeStruct((*query.shape[:-1], operands["value"].shape[-1]), query.dtype),
+        "out": jax.ShapeDtypeStruct((*query.shape[:-1], operands["value"].shape[-1]), dtype),
         **dict.fromkeys(("row_max", "row_sum"), jax.ShapeDtypeStruct(query.shape[:-1], jnp.float32)),
     }
-    results = _FORWARD(launch, operands, types, batch_shape=query.shape[:-3], **_attributes(options))
+    results = handler(launch, operands, types, batch_shape=query.shape[:-3], **_attributes(options))
     for gpu in dispatch.gpus():
         if gpu.capability // 10 == 10:
             dispatch.suggest_cudnn_once(gpu)

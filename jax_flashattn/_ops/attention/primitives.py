@@ -92,7 +92,12 @@ def name_for_remat(results: Arrays) -> Arrays:
 def attend(arrays: Arrays, with_lse: bool, **params: Any) -> Arrays:
     """Differentiable `out`, and `lse` if asked: -inf for a row with no visible key."""
     arrays = _core.vary_together(arrays)
-    rows = name_for_remat(forward(jax.lax.stop_gradient(arrays), **params))
+    return with_derivative(arrays, forward(jax.lax.stop_gradient(arrays), **params), with_lse, **params)
+
+
+def with_derivative(arrays: Arrays, rows: Arrays, with_lse: bool, **params: Any) -> Arrays:
+    """The same from `rows`, the results of a forward pass."""
+    rows = name_for_remat(rows)
     results = _with_derivative({**arrays, **rows}, **params)
     if not with_lse:
         return {"out": results["out"]}

@@ -25,7 +25,8 @@ struct RowTotals {
     return {own_sum * inverse_sum(r), other_sum * inverse_sum(r)};
   }
 
-  __device__ float inverse_sum(int r) const { return rows[r].sum == 0 ? 0 : __fdividef(1, rows[r].sum); }
+  // Finite for a row that has seen nothing.
+  __device__ float inverse_sum(int r) const { return __fdividef(1, fmaxf(rows[r].sum, FLT_MIN)); }
 
   // As ForwardRows asks of a softmax.
   __device__ RowStatistics finish(int r) const { return rows[r]; }
@@ -38,7 +39,7 @@ class CarriedRows {
  public:
   __device__ __forceinline__ void store(const Fragment<Dim>& means, const RowTotals& totals) {
     const unsigned lane = fresh_lane_index();
-    if (lane % 4 == 0) totals_[lane / 4] = totals;
+    totals_[lane / 4] = totals;  // A quad agrees on them.
 #pragma unroll
     for (int i = 0; i < kVectors; ++i) {
       Vector vector;
@@ -69,8 +70,8 @@ class CarriedRows {
       for (int j = 0; j < kPairs; ++j) {
         const float2 carried = widen(reinterpret_cast<const Vector&>(words).pairs[j]);
         float* pair = out.values + 2 * (i * kPairs + j);
-        pair[0] = fmaf(carried.x, shares[j % 2].other, pair[0] * shares[j % 2].own);
-        pair[1] = fmaf(carried.y, shares[j % 2].other, pair[1] * shares[j % 2].own);
+        pair[0] = fmaf(pair[0], shares[j % 2].own, carried.x * shares[j % 2].other);
+        pair[1] = fmaf(pair[1], shares[j % 2].own, carried.y * shares[j % 2].other);
       }
     }
     __syncwarp();

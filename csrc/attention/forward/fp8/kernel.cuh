@@ -249,6 +249,7 @@ class Forward {
     rows(tile).store_statistics(totals, unused);
     rows(tile).store_out(shared_.of_warp[warp_].writer, out_, factors);
     shared_.tiles.release(tile);
+    __syncwarp();  // Or the one thread's branch would join the others here, and make them look divergent.
   }
 
   __device__ ForwardRows<Config> rows(uint32_t tile) const {
