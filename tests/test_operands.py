@@ -177,6 +177,7 @@ STATIC_OPTIONS = {
     "dropout_rate": 0.25,
     "broadcast_dropout": True,
     "reproducible": True,
+    "quantization": "fp8",
 }
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import attention_cases
 import cross_entropy_reference
+import fp8_cases
 import fused_cases
 import gemv_reference
 import grouped_reference
@@ -55,6 +56,11 @@ def attention(dtype, key_dim, value_dim, features, decodes):
         arrays,
         lambda actual: assert_within_bounds(actual, expect()),
     )
+
+
+@functools.cache
+def fp8_attention(dtype, dim):
+    return Program(*fp8_cases.program_for_row(dtype, dim))
 
 
 @functools.cache
@@ -149,6 +155,8 @@ def program_for(name):
         return multi_matmul(row["dtype"])
     if name.startswith(("experts_top_k", "experts_sort", "experts_move", "experts_decode")):
         return routing(name)
+    if name.startswith("attention_fp8"):
+        return fp8_attention(row["dtype"], int(row["key_dim"]))
     if name.startswith("attention"):
         dims = int(row["key_dim"]), int(row["value_dim"])
         return attention(row["dtype"], *dims, row["features"], row["kind"] == "decode")
