@@ -63,6 +63,16 @@ def check(case, implementation):
     check_results(attention_cases.jit(function)(arrays))
 
 
+def forward(inputs, implementation):
+    """out and lse, with query, key and value passed as `Quantized`."""
+    options = {name: x for name, x in inputs.items() if name != "d_out"}
+    for name in NAMES:
+        eighths = (8 * inputs[name].astype(np.float32)).astype(E4M3)
+        options[name] = jfa.Quantized(eighths, np.full((1,) * eighths.ndim, 1 / 8, np.float32))
+    out, lse = jfa.dot_product_attention(**options, implementation=implementation, return_residual=True)
+    return {"out": out, "lse": lse}
+
+
 def program_for_row(dtype, dim):
     """More tiles than an H100 has SMs, ragged at both ends, some of them with two runs of keys."""
     case = attention_cases.Case("cache+sinks", 333, 1400, dim, dim, (3,), 16, 2, dtype)

@@ -8,6 +8,7 @@
 #include <random>
 #include <vector>
 
+#include "attention/forward/fp8/params.h"
 #include "attention/schedule/decode.h"
 #include "attention/schedule/forward.h"
 #include "attention/workspace.h"
@@ -229,6 +230,7 @@ long check_forward(const Problem& p, int multiprocessors) {
   const auto ranges = find_segment_ranges(
       p, schedule, [&](int batch, int query, int key) { return share_segment(p, batch, query, key); });
   const auto prepared = Prepared::make<ForwardWorkspace>(p, schedule, ranges, p, row, 1);
+  const bool in_fp8 = !p.has_mask() && trial % 4 == 1;
   Tally tally(p);
   int written = 0;
   for (int index = 0, part = 0; index < schedule.order.count(); index += part == 0) {
@@ -240,6 +242,14 @@ long check_forward(const Problem& p, int multiprocessors) {
     // No block is loaded in vain, but for the one of a tile that sees nothing.
     const Range seen = tile.band.seen_by_any({tile.first_row, tile.first_row + 64 * consumers});
     CHECK(tile.blocks == 1 || (tile.blocks - 1) * Columns < seen.size());
+    if (in_fp8) {  // Its blocks must be among those whose values are turned.
+      fp8::align_blocks(tile, row.tile_queries, Columns);
+      const Range turned = make_band(p, tile.batch).seen_by_any({0, p.queries});
+      for (int n = 1; n <= tile.blocks; ++n) {
+        const int first = tile.columns_end - n * Columns;
+        CHECK(first % Columns == 0 && (first == 0 || !(turned & Range{first, first + Columns}).empty()));
+      }
+    }
     for (int i = 0; i < 64 * consumers; ++i) {
       const int query = tile.first_row + i;
       if (!tile.own_rows.contains(query)) continue;
