@@ -1,0 +1,116 @@
+"""The attention part of the suite `fp8`: the forward pass with and without the casts, and its errors."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import tables
+from contenders import FORWARD, KERNELS, OURS, Arrays, Contender, Problem, compare, machine, normal, size
+from workers import Steps
+
+import jax_flashattn as jfa
+
+CUDNN, WIDE, CASTS = "cuDNN's FP8", "Our bfloat16", "Ours with the casts"
+RACED = [(4, 4096, 16, 128), (1, 16384, 16, 128), (1, 16384, 8, 256)]
+SHORT = [(8, 2048, 16, 128)]
+LONG_KEYS = 131072
+
+attend = functools.partial(jfa.dot_product_attention, implementation=KERNELS)
+
+
+def name(shape: tuple[int, ...], is_causal: bool) -> str:
+    return f"{', '.join(map(str, shape))}{', causal' * is_causal}"
+
+
+def narrow(*arrays: jax.Array) -> Arrays:
+    return tuple(x.astype(jnp.float8_e4m3fn) for x in arrays)
+
+
+def cudnn(query: jax.Array, *others: jax.Array, is_causal: bool) -> jax.Array:
+    """JAX has no public call for it."""
+    from jax._src.cudnn import fused_attention_stablehlo as private
+
+    ones: Any = {key: jnp.ones((1, 1, 1, 1), jnp.float32) for key in private.fp8_params_keys}
+    mask_type = private.MaskType.CAUSAL if is_causal else private.MaskType.NO_MASK
+    options = {"scale": query.shape[-1] ** -0.5, "mask_type": mask_type}
+    return private.dot_product_attention(query, *others, fp8_params=ones, use_fp8=True, **options)[0]
+
+
+def speed(shape: tuple[int, ...], is_causal: bool) -> Steps:
+    ours = functools.partial(attend, is_causal=is_causal)
+    contenders = {
+        OURS: Contender(ours, arrange=narrow),
+        WIDE: Contender(ours),
+        CASTS: Contender(functools.partial(ours, quantization="fp8")),
+    }
+    if shape in RACED and KERNELS == "cutlass":
+        contenders[CUDNN] = Contender(functools.partial(cudnn, is_causal=is_causal), arrange=narrow)
+    problem = Problem(lambda: tuple(normal(0, 4, *map(size, shape, (1, 64, 1, 16)))), 3)
+    return compare(problem, contenders, [FORWARD])
+
+
+def errors(keys: int, *, value_mean: float = 0, has_planted_key: bool = False) -> Steps:
+    """Against float32 on one head, with the inputs rounded already and with the rounding counted."""
+    keys, dim = size(keys, 256), 128
+    rng = np.random.default_rng(0)
+    query, key, value = (rng.standard_normal((n, 1, dim), np.float32) for n in (128, keys, keys))
+    if has_planted_key:
+        query[..., 0], key[..., 0], key[keys // 2] = 8, 0, 0
+        key[keys // 2, 0, 0] = (np.log(keys) + 0.5) * dim**0.5 / 8
+    wide = [x.astype(jnp.bfloat16) for x in (query, key, value + value_mean)]
+    calls = {OURS: (narrow(*wide), None), WIDE: (wide, None), CASTS: (wide, "fp8")}
+    found = {}
+    for contender, (inputs, quantization) in calls.items():
+        out = np.asarray(attend(*inputs, quantization=quantization), np.float32)[:, 0]
+        q, k, v = (x[:, 0].astype(np.float32) for x in inputs)
+        weights = np.exp(q @ k.T * np.float32(dim**-0.5))
+        exact = weights @ v / weights.sum(-1, keepdims=True)
+        found[contender] = float(np.linalg.norm(out - exact) / np.linalg.norm(exact))
+    yield None
+    return {"errors": found, "machine": machine()}
+
+
+SHAPES = {name(shape, causal): (shape, causal) for shape in (*SHORT, *RACED) for causal in (False, True)}
+ERRORS = {
+    "4096 keys, N(0, 1)": functools.partial(errors, 4096),
+    "128k keys, values of mean 1": functools.partial(errors, LONG_KEYS, value_mean=1),
+    "The same, and one key with half the mass": functools.partial(
+        errors, LONG_KEYS, value_mean=1, has_planted_key=True
+    ),
+}
+CASES = {**{case: functools.partial(speed, *x) for case, x in SHAPES.items()}, **ERRORS}
+
+
+def report(results: tables.Results) -> str:
+    flops = {case: 4 * b * h * s * s * d / (1 + causal) for case, ((b, s, h, d), causal) in SHAPES.items()}
+    rate = functools.partial(tables.teraflops(results, flops, 1), passes=FORWARD)
+    names = (OURS, CUDNN, CASTS, WIDE)
+
+    def over(case: str, top: str, bottom: str) -> tables.Figure:
+        return tables.ratio(rate(case, name=top), rate(case, name=bottom))
+
+    speeds = [
+        [
+            case,
+            *(tables.cell(".0f", rate(case, name=x)) for x in names),
+            *(tables.cell(".2f", over(case, *pair)) for pair in ((OURS, CUDNN), (CASTS, WIDE))),
+        ]
+        for case in SHAPES
+    ]
+    raced = [over(case, OURS, CUDNN) for case, (shape, _) in SHAPES.items() if shape in RACED]
+    speeds.append(["**Geometric mean**", *[""] * len(names), tables.mean_cell(".2f", raced), ""])
+    header = ["B, T, H, D", "Ours, no casts", f"{CUDNN}, no casts", CASTS, WIDE]
+
+    def error(case: str, contender: str) -> str:
+        found = results.get(case, {}).get("errors")
+        return f"{found[contender]:.1%}" if found else tables.absence(results, case)
+
+    rows = [[case, *(error(case, x) for x in (OURS, CASTS, WIDE))] for case in ERRORS]
+    return "\n\n".join(
+        [
+            tables.table([*header, "Ours over cuDNN", "With the casts over bfloat16"], speeds),
+            tables.table(["Error against float32", "On 8-bit inputs", "With the casts", WIDE], rows),
+        ]
+    )
