@@ -132,7 +132,7 @@ class OnlineSoftmax {
   // Turns scores into weights. Left to itself, ptxas starts with all the multiply-adds, while the exponential
   // units idle. `Paced` makes each few of them depend on an earlier sum, which spreads them among the
   // exponentials. `Begin` and `End` choose among this thread's columns.
-  template <bool Paced = false, int Begin = 0, int End = INT32_MAX, int Columns>
+  template <bool Paced = false, int Begin = 0, int End = INT32_MAX, int Poly = 0, int Columns>
   __device__ __forceinline__ void exponentiate(Fragment<Columns>& scores) {
     constexpr int kLag = 4;
     const float to_log2 = scale_ * kLog2E;
@@ -141,7 +141,11 @@ class OnlineSoftmax {
       if (c < Begin || c >= End) return;
       if (Paced && c >= Begin + kLag && c % kLag == 0)
         addends[r] = next[r], next[r] = fmaf(row_sum_[r], 0, next[r]);
-      score = fast_exp2(fmaf(score, to_log2, addends[r]));
+      score = fmaf(score, to_log2, addends[r]);
+      if (Poly && c % (Poly ? Poly : 1) == 1) {
+        const float x = fmaxf(score, -127.f), t = x + 12582912.f, f = x - (t - 12582912.f);
+        score = __int_as_float(__float_as_int(fmaf(fmaf(0.2399f, f, 0.7029f), f, 1.f)) + (__float_as_int(t) << 23));
+      } else score = fast_exp2(score);
       row_sum_[r] += score;  // Of this thread's columns; finish() sums over the quad.
     });
   }

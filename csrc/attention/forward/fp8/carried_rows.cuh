@@ -32,66 +32,99 @@ struct RowTotals {
   __device__ RowStatistics finish(int r) const { return rows[r]; }
 };
 
-// A warp's 16 rows over the keys so far: their weighted means as pairs of type `Pair`, and their statistics.
-// A mean is of e4m3 numbers, so float16 has the range. A thread reads back only the means that it stored.
+// A warp's 16 rows over some of their keys: their weighted means and their statistics. Each thread keeps
+// the values of its own fragment, 8 to a vector. `Pair` is the type of two.
 template <class Pair, int Dim>
+struct RowMeans {
+  static constexpr int kVectors = Dim / 16;
+
+  struct alignas(16) Vector {
+    Pair pairs[4];  // Of the thread's two rows in turn.
+  };
+
+  Vector vectors[kVectors][kWarpThreads];
+  RowTotals totals[kWarpThreads / 4];
+};
+
+// Over a tile's finished sweeps.
+template <int Dim>
+using SweptRows = RowMeans<float2, Dim>;
+
+// Over the finished runs of a sweep. These are means of e4m3 numbers, so float16 has the range.
+template <int Dim>
 class CarriedRows {
+  using Means = RowMeans<__half2, Dim>;
+
  public:
   __device__ __forceinline__ void store(const Fragment<Dim>& means, const RowTotals& totals) {
     const unsigned lane = fresh_lane_index();
-    totals_[lane / 4] = totals;  // A quad agrees on them.
+    means_.totals[lane / 4] = totals;  // A quad agrees on them.
 #pragma unroll
-    for (int i = 0; i < kVectors; ++i) {
-      Vector vector;
-#pragma unroll
-      for (int j = 0; j < kPairs; ++j) {
-        const float* pair = means.values + 2 * (i * kPairs + j);
-        narrow(vector.pairs[j], {pair[0], pair[1]});
-      }
-      vectors_[i][lane] = reinterpret_cast<const uint4&>(vector);
+    for (int i = 0; i < Means::kVectors; ++i) {
+      const float* values = means.values + 8 * i;
+      auto pair = [&](int j) { return pack_pair<cutlass::half_t>(values[2 * j], values[2 * j + 1]); };
+      words(i, lane) = {pair(0), pair(1), pair(2), pair(3)};
     }
     __syncwarp();
   }
 
-  // `factors` times `out` are the means over the keys of `totals`. Afterwards `out` itself is the means over
-  // those and these.
-  __device__ __forceinline__ void merge_into(Fragment<Dim>& out, PerRow factors, RowTotals& totals) const {
+  // Turns a run's sums, and its `totals`, into the means and totals over that run and these.
+  __device__ __forceinline__ void merge_into(Fragment<Dim>& sums, RowTotals& totals) {
     const unsigned lane = fresh_lane_index();
     RowTotals::Shares shares[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      shares[r] = totals.merge(r, totals_[lane / 4].rows[r]);
-      shares[r].own *= factors.values[r];
+      const float to_mean = totals.inverse_sum(r);
+      shares[r] = totals.merge(r, means_.totals[lane / 4].rows[r]);
+      shares[r].own *= to_mean;
     }
 #pragma unroll
-    for (int i = 0; i < kVectors; ++i) {
-      const uint4 words = vectors_[i][lane];
+    for (int i = 0; i < Means::kVectors; ++i) {
+      const uint4 vector = words(i, lane);
 #pragma unroll
-      for (int j = 0; j < kPairs; ++j) {
-        const float2 carried = widen(reinterpret_cast<const Vector&>(words).pairs[j]);
-        float* pair = out.values + 2 * (i * kPairs + j);
-        pair[0] = fmaf(pair[0], shares[j % 2].own, carried.x * shares[j % 2].other);
-        pair[1] = fmaf(pair[1], shares[j % 2].own, carried.y * shares[j % 2].other);
+      for (int j = 0; j < 4; ++j) {
+        float* values = sums.values + 8 * i + 2 * j;
+        const float2 merged = mix({values[0], values[1]}, widen(vector, j), shares[j % 2]);
+        values[0] = merged.x, values[1] = merged.y;
       }
+    }
+    __syncwarp();
+  }
+
+  // Both these rows and `swept` become the merge of the two. `is_first` says that `swept` holds nothing yet.
+  __device__ __forceinline__ void merge_with(SweptRows<Dim>& swept, bool is_first) {
+    const unsigned lane = fresh_lane_index();
+    RowTotals totals = means_.totals[lane / 4];
+    const RowTotals earlier = is_first ? RowTotals{} : swept.totals[lane / 4];
+    const RowTotals::Shares shares[2] = {totals.merge(0, earlier.rows[0]), totals.merge(1, earlier.rows[1])};
+    __syncwarp();
+    means_.totals[lane / 4] = swept.totals[lane / 4] = totals;
+#pragma unroll 2
+    for (int i = 0; i < Means::kVectors; ++i) {
+      auto wide = is_first ? typename SweptRows<Dim>::Vector{} : swept.vectors[i][lane];
+      const uint4 vector = words(i, lane);
+      auto pair = [&](int j) {
+        wide.pairs[j] = mix(widen(vector, j), wide.pairs[j], shares[j % 2]);
+        return pack_pair<cutlass::half_t>(wide.pairs[j].x, wide.pairs[j].y);
+      };
+      words(i, lane) = {pair(0), pair(1), pair(2), pair(3)};
+      swept.vectors[i][lane] = wide;
     }
     __syncwarp();
   }
 
  private:
-  // A fragment's pairs belong to its two rows in turn.
-  static constexpr int kPairs = sizeof(uint4) / sizeof(Pair), kVectors = Dim / 4 / kPairs;
+  __device__ uint4& words(int i, unsigned lane) { return reinterpret_cast<uint4&>(means_.vectors[i][lane]); }
 
-  struct alignas(uint4) Vector {
-    Pair pairs[kPairs];
-  };
+  __device__ static float2 widen(const uint4& vector, int pair) {
+    return __half22float2(reinterpret_cast<const __half2*>(&vector)[pair]);
+  }
 
-  __device__ static void narrow(float2& to, float2 from) { to = from; }
-  __device__ static void narrow(__half2& to, float2 from) { to = __float22half2_rn(from); }
-  __device__ static float2 widen(float2 pair) { return pair; }
-  __device__ static float2 widen(__half2 pair) { return __half22float2(pair); }
+  __device__ static float2 mix(float2 own, float2 other, RowTotals::Shares shares) {
+    return {fmaf(own.x, shares.own, other.x * shares.other), fmaf(own.y, shares.own, other.y * shares.other)};
+  }
 
-  uint4 vectors_[kVectors][kWarpThreads];
-  RowTotals totals_[kWarpThreads / 4];
+  Means means_;
 };
 
 }  // namespace jfa::attention::fp8

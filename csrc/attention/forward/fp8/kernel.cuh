@@ -10,6 +10,8 @@
 //   ping-pong[c]        consumer c - 1             consumer c        (a named barrier)
 #pragma once
 
+#include <cute/arch/copy_sm75.hpp>
+
 #include "arch/sm90/ping_pong.cuh"
 #include "attention/forward/config.cuh"
 #include "attention/forward/epilogue.cuh"
@@ -42,11 +44,13 @@ class Forward {
   using Config = ForwardConfig<Entry>;
   static constexpr int kKeyDim = Config::kKeyDim, kValueDim = Config::kValueDim;
   static constexpr int kKeys = Config::kBlockKeys, kStages = Entry::kRow.stages;
-  static constexpr int kRunBlocks = blocks_in_run(Entry::kRow);
+  static constexpr int kRunBlocks = blocks_in_run(Entry::kRow) * (Entry::kRow.warps & 32 ? 16 : 1);
+  static constexpr bool kHolds = Entry::kRow.warps & 8;
+  static constexpr int kPoly = Entry::kRow.warps & 16 ? 4 : 0;
+  using Turns = PingPong<Entry::kRow.warps & 64 ? 1 : Config::kTileQueries / 64>;
   using Softmax = OnlineSoftmax</*Logits=*/false, /*InFp8=*/true>;
-  using SweptRows = CarriedRows<float2, kValueDim>;
   static_assert(kStages >= 2, "A step holds its own keys and the values of the step before.");
-  static_assert(sizeof(SweptRows) == carried_bytes(Entry::kRow));
+  static_assert(sizeof(SweptRows<kValueDim>) == swept_bytes(Entry::kRow));
   static constexpr int kEarly = Entry::kRow.warps % 4 * kKeys / 8;
 
  public:
@@ -66,7 +70,7 @@ class Forward {
     SharedMatrix8<kKeys, kKeyDim> keys[kStages];
     TurnedValues<kKeys, kValueDim, kSw> values[kStages];
     union {  // A tile's output is written after its last merge.
-      CarriedRows<__half2, kValueDim> carried;
+      CarriedRows<kValueDim> carried;
       StagedRowWriter writer;
     } of_warp[kWarps];
     Pipeline<1> query_pipelines[kConsumers];
@@ -137,14 +141,25 @@ class Forward {
       : args_(args), shared_(shared), warp_(warp), consumer_(warp / kWarpgroupWarps), softmax_(1) {}
 
   __device__ __forceinline__ void run() {
-    PingPong<kConsumers>::begin(consumer_);
+    Turns::begin(consumer_);
     for (; shared_.tiles.wait(tile_); ++tile_) {
       const ScaledTile& tile = shared_.tiles[tile_];
       blocks_left_ = warp_uniform(tile.blocks);
       first_key_ = warp_uniform(tile.columns_end);
       unmasked_ = warp_uniform(tile.unmasked[consumer_]);
       shared_.query_pipelines[consumer_].wait(tile_);
-      if (tile.negates_queries) negate_rows(shared_.queries[consumer_], warp_ % kWarpgroupWarps);
+      if constexpr (kHolds) {
+        const unsigned lane = fresh_lane_index(), signs = tile.negates_queries ? 0x80808080 : 0;
+#pragma unroll
+        for (int k = 0; k < kKeyDim / 32; ++k) {
+          uint32_t* w = queries_.words + 4 * k;
+          cute::SM75_U32x4_LDSM_N::copy(*reinterpret_cast<cute::uint128_t*>(shared_.queries[consumer_].vector(warp_ % 4 * 16 + lane % 16, 32 * k + lane / 16 * 16)), w[0], w[1], w[2], w[3]);
+        }
+        for (uint32_t& word : queries_.words) word ^= signs;
+        fence_operand(queries_);
+        shared_.query_pipelines[consumer_].release(tile_);
+        __syncwarp();
+      } else if (tile.negates_queries) negate_rows(shared_.queries[consumer_], warp_ % kWarpgroupWarps);
       bool starts_tile = true;
       do {
         const int blocks_after_run = max(blocks_left_ - kRunBlocks, 0);
@@ -158,7 +173,7 @@ class Forward {
     const RowTotals totals{softmax_.finish(0), softmax_.finish(1)};
     wait_wgmma<0>(out_, weights_);
     end_run(totals, /*ends_tile=*/true);
-    PingPong<kConsumers>::end(consumer_);
+    Turns::end(consumer_);
   }
 
   template <bool StartsRun>
@@ -169,10 +184,11 @@ class Forward {
 
     Fragment<kKeys> scores;
     shared_.key_pipeline.wait(step_);
-    PingPong<kConsumers>::wait(consumer_);
-    issue_wgmma(scores, shared_.queries[consumer_].rows(), shared_.keys[shared_.key_pipeline.stage(step_)].rows());
+    Turns::wait(consumer_);
+    if constexpr (kHolds) issue_wgmma(scores, queries_, shared_.keys[shared_.key_pipeline.stage(step_)].rows());
+    else issue_wgmma(scores, shared_.queries[consumer_].rows(), shared_.keys[shared_.key_pipeline.stage(step_)].rows());
     issue_weighted_values(has_previous);
-    PingPong<kConsumers>::signal(consumer_);
+    Turns::signal(consumer_);
 
     RowTotals previous_run;
     if constexpr (StartsRun) {
@@ -188,7 +204,7 @@ class Forward {
 
     wait_wgmma<1>(scores);
     shared_.key_pipeline.release(step_);
-    if (blocks_left_ == 0) shared_.query_pipelines[consumer_].release(tile_);
+    if (!kHolds && blocks_left_ == 0) shared_.query_pipelines[consumer_].release(tile_);
     if (edges.any()) visible.apply(scores);
     const PerRow highest = ignores_negative ? softmax_.highest_if_positive(scores) : softmax_.highest(scores);
     const bool rescale = StartsRun || softmax_.needs_rescale(highest);
@@ -196,14 +212,14 @@ class Forward {
     PerRow correction;
     if (rescale) correction = softmax_.update_max(highest, scores);
     if constexpr (kEarly > 0) {
-      softmax_.template exponentiate</*Paced=*/true, 0, kEarly>(scores);
+      softmax_.template exponentiate</*Paced=*/true, 0, kEarly, kPoly>(scores);
       fence_operand(scores);
       if (has_previous) shared_.value_pipeline.wait(step_ - 1);
     }
     wait_wgmma<0>(out_, weights_);
     if (!StartsRun && rescale) out_.for_each([&](float& sum, int r, int) { sum *= correction.values[r]; });
     if (has_previous) shared_.value_pipeline.release(step_ - 1);
-    softmax_.template exponentiate</*Paced=*/true, kEarly>(scores);
+    softmax_.template exponentiate</*Paced=*/true, kEarly, INT32_MAX, kPoly>(scores);
     pack_weights(weights_, scores);
 
     if (StartsRun && has_previous) end_run(previous_run, starts_tile);
@@ -223,18 +239,22 @@ class Forward {
     const uint32_t run = runs_ended_;
     runs_ended_ = ends_tile ? 0 : run + 1;
     auto& carried = shared_.of_warp[warp_].carried;
-    const PerRow to_means{totals.inverse_sum(0), totals.inverse_sum(1)};
-    if (run % kSweepRuns > 0) {
-      carried.merge_into(out_, to_means, totals);
-    } else {
-      out_.for_each([&](float& sum, int r, int) { sum *= to_means.values[r]; });
+    const bool starts_sweep = run % kSweepRuns == 0;
+    if (run >= kSweepRuns && (starts_sweep || ends_tile)) {
+      auto* swept = reinterpret_cast<SweptRows<kValueDim>*>(args_.workspace.swept_rows);
+      carried.merge_with(swept[blockIdx.x * kWarps + warp_], /*is_first=*/run == kSweepRuns);
     }
-    if (runs_ended_ % kSweepRuns > 0) return carried.store(out_, totals);
-
-    auto& swept = reinterpret_cast<SweptRows*>(args_.workspace.swept_rows)[blockIdx.x * kWarps + warp_];
-    if (run >= kSweepRuns) swept.merge_into(out_, {1, 1}, totals);
-    if (!ends_tile) return swept.store(out_, totals);
-    store_tile(tile_ - 1, totals);
+    if (ends_tile ? run > 0 : !starts_sweep) {
+      carried.merge_into(out_, totals);
+    } else {
+      const float to_means[2] = {totals.inverse_sum(0), totals.inverse_sum(1)};
+      out_.for_each([&](float& sum, int r, int) { sum *= to_means[r]; });
+    }
+    if (ends_tile) {
+      store_tile(tile_ - 1, totals);
+    } else {
+      carried.store(out_, totals);
+    }
   }
 
   // A sink comes last, so that it cannot push the keys' weights out of e4m3's range.
@@ -265,6 +285,7 @@ class Forward {
   int blocks_left_, first_key_;
   Range unmasked_;
 
+  PackedFragment8<kKeyDim> queries_;
   Softmax softmax_;
   PackedFragment8<kKeys> weights_{};  // Of the previous step.
   Fragment<kValueDim> out_{};

@@ -18,12 +18,12 @@ constexpr int kRunKeys = 1024, kSweepRuns = 32;
 constexpr int blocks_in_run(const ForwardRow& row) { return kRunKeys / row.block_keys; }
 
 // The float32 means of a warp's 16 rows, with a max and a sum for each.
-constexpr int carried_bytes(const ForwardRow& row) { return 16 * (row.value_dim + 2) * 4; }
+constexpr int swept_bytes(const ForwardRow& row) { return 16 * (row.value_dim + 2) * 4; }
 
 struct Workspace : ForwardWorkspace {
   int key_blocks;          // Of a head.
   uint8_t* turned_values;  // [B, H, key_blocks] of TurnedValues.
-  char* swept_rows;        // [CTAs, consumer warps] of CarriedRows, if a tile may have several sweeps.
+  char* swept_rows;        // [CTAs, consumer warps] of SweptRows, if a tile may have several sweeps.
 
   Workspace(WorkspaceCursor& cursor, const Problem& p, const ForwardRow& row, int multiprocessors)
       : ForwardWorkspace(cursor, p, row, 1), key_blocks(divide_up(p.keys, row.block_keys)) {
@@ -31,7 +31,7 @@ struct Workspace : ForwardWorkspace {
     const int64_t tiles = kv_heads * p.heads_per_kv * divide_up(p.queries, row.tile_queries);
     const int64_t warps = smaller<int64_t>(tiles, multiprocessors) * (row.tile_queries / 16);
     turned_values = cursor.take<uint8_t>(kv_heads * key_blocks * row.block_keys * row.value_dim);
-    swept_rows = cursor.take<char>(key_blocks > kSweepRuns * blocks_in_run(row) ? warps * carried_bytes(row) : 0);
+    swept_rows = cursor.take<char>(key_blocks > kSweepRuns * blocks_in_run(row) ? warps * swept_bytes(row) : 0);
   }
 };
 
