@@ -51,7 +51,7 @@ struct PerRow {
 //
 // `Logits` says that scores are finished logits. The scale of any others folds into the exponent's one
 // multiply-add. `InFp8` says that the weights will be rounded to e4m3.
-template <bool Logits, bool InFp8 = false>
+template <bool Logits, int InFp8 = false>
 class OnlineSoftmax {
  public:
   OnlineSoftmax() = default;
@@ -167,7 +167,7 @@ class OnlineSoftmax {
  private:
   // Weights stay below 16, well inside float16. A smaller margin rounds fewer leading weights, but is slower.
   // e4m3 reaches from 2^-9 to 2^8.8, so there a new row max is set to give its logit a weight of 2^kLiftBits.
-  static constexpr float kMarginBits = InFp8 ? 8.8f : 4, kLiftBits = 6;
+  static constexpr float kMarginBits = InFp8 == 2 ? 0.8f : InFp8 ? 8.8f : 4, kLiftBits = InFp8 == 2 ? -2 : 6;
   static constexpr float kMaxLiftedLogit = 1e6f;  // Beyond it, float32 could round the lift past the margin.
 
   // Whether a row needs its max subtracted first. One that has seen nothing yet has nothing to subtract

@@ -26,7 +26,7 @@ struct RowTotals {
   }
 
   // Finite for a row that has seen nothing.
-  __device__ float inverse_sum(int r) const { return __fdividef(1, fmaxf(rows[r].sum, FLT_MIN)); }
+  __device__ float inverse_sum(int r) const { return __fdividef(1, rows[r].sum + FLT_MIN); }
 
   // As ForwardRows asks of a softmax.
   __device__ RowStatistics finish(int r) const { return rows[r]; }
@@ -56,27 +56,42 @@ class CarriedRows {
   using Means = RowMeans<__half2, Dim>;
 
  public:
-  __device__ __forceinline__ void store(const Fragment<Dim>& means, const RowTotals& totals) {
+  // Takes in a run, whose means are `factors` times `sums`. `is_first` says that these rows hold nothing yet.
+  __device__ __forceinline__ void add(const Fragment<Dim>& sums, PerRow factors, RowTotals totals, bool is_first) {
     const unsigned lane = fresh_lane_index();
-    means_.totals[lane / 4] = totals;  // A quad agrees on them.
+    const RowTotals earlier = is_first ? RowTotals{} : means_.totals[lane / 4];
+    __half2 kept[2];
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const auto [own, other] = totals.merge(r, earlier.rows[r]);
+      factors.values[r] *= own;
+      kept[r] = __float2half2_rn(other);
+    }
 #pragma unroll
     for (int i = 0; i < Means::kVectors; ++i) {
-      const float* values = means.values + 8 * i;
-      auto pair = [&](int j) { return pack_pair<cutlass::half_t>(values[2 * j], values[2 * j + 1]); };
+      const uint4 vector = is_first ? uint4{} : words(i, lane);
+      auto pair = [&](int j) {
+        const float *values = sums.values + 8 * i + 2 * j, factor = factors.values[j % 2];
+        const __half2 merged = __hfma2(reinterpret_cast<const __half2*>(&vector)[j], kept[j % 2],
+                                       __floats2half2_rn(values[0] * factor, values[1] * factor));
+        return reinterpret_cast<const uint32_t&>(merged);
+      };
       words(i, lane) = {pair(0), pair(1), pair(2), pair(3)};
     }
     __syncwarp();
+    means_.totals[lane / 4] = totals;  // A quad agrees on them.
+    __syncwarp();
   }
 
-  // Turns a run's sums, and its `totals`, into the means and totals over that run and these.
-  __device__ __forceinline__ void merge_into(Fragment<Dim>& sums, RowTotals& totals) {
+  // For a tile's last run: its `sums`, `factors` and `totals` become those over that run and these rows.
+  __device__ __forceinline__ void merge_into(Fragment<Dim>& sums, PerRow& factors, RowTotals& totals) {
     const unsigned lane = fresh_lane_index();
     RowTotals::Shares shares[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const float to_mean = totals.inverse_sum(r);
       shares[r] = totals.merge(r, means_.totals[lane / 4].rows[r]);
-      shares[r].own *= to_mean;
+      shares[r].own *= factors.values[r];
+      factors.values[r] = 1;
     }
 #pragma unroll
     for (int i = 0; i < Means::kVectors; ++i) {

@@ -48,7 +48,8 @@ class Forward {
   static constexpr bool kHolds = Entry::kRow.warps & 8;
   static constexpr int kPoly = Entry::kRow.warps & 16 ? 4 : 0;
   using Turns = PingPong<Entry::kRow.warps & 64 ? 1 : Config::kTileQueries / 64>;
-  using Softmax = OnlineSoftmax</*Logits=*/false, /*InFp8=*/true>;
+  static constexpr bool kTrick = Entry::kRow.warps & 128;
+  using Softmax = OnlineSoftmax</*Logits=*/false, /*InFp8=*/1 + kTrick>;
   static_assert(kStages >= 2, "A step holds its own keys and the values of the step before.");
   static_assert(sizeof(SweptRows<kValueDim>) == swept_bytes(Entry::kRow));
   static constexpr int kEarly = Entry::kRow.warps % 4 * kKeys / 8;
@@ -206,7 +207,7 @@ class Forward {
     shared_.key_pipeline.release(step_);
     if (!kHolds && blocks_left_ == 0) shared_.query_pipelines[consumer_].release(tile_);
     if (edges.any()) visible.apply(scores);
-    const PerRow highest = ignores_negative ? softmax_.highest_if_positive(scores) : softmax_.highest(scores);
+    const PerRow highest = Entry::kRow.warps & 256 && !StartsRun ? PerRow{scores(0,0), scores(1,0)} : ignores_negative ? softmax_.highest_if_positive(scores) : softmax_.highest(scores);
     const bool rescale = StartsRun || softmax_.needs_rescale(highest);
 
     PerRow correction;
@@ -220,7 +221,7 @@ class Forward {
     if (!StartsRun && rescale) out_.for_each([&](float& sum, int r, int) { sum *= correction.values[r]; });
     if (has_previous) shared_.value_pipeline.release(step_ - 1);
     softmax_.template exponentiate</*Paced=*/true, kEarly, INT32_MAX, kPoly>(scores);
-    pack_weights(weights_, scores);
+    pack_weights<kTrick>(weights_, scores);
 
     if (StartsRun && has_previous) end_run(previous_run, starts_tile);
     out_holds_sum_ = !StartsRun;
@@ -244,23 +245,22 @@ class Forward {
       auto* swept = reinterpret_cast<SweptRows<kValueDim>*>(args_.workspace.swept_rows);
       carried.merge_with(swept[blockIdx.x * kWarps + warp_], /*is_first=*/run == kSweepRuns);
     }
-    if (ends_tile ? run > 0 : !starts_sweep) {
-      carried.merge_into(out_, totals);
-    } else {
-      const float to_means[2] = {totals.inverse_sum(0), totals.inverse_sum(1)};
-      out_.for_each([&](float& sum, int r, int) { sum *= to_means[r]; });
-    }
+    constexpr float kUnit = kTrick ? 1.f / 256 : 1;
+    PerRow to_means{kUnit * totals.inverse_sum(0), kUnit * totals.inverse_sum(1)};
     if (ends_tile) {
-      store_tile(tile_ - 1, totals);
+      if (run > 0) carried.merge_into(out_, to_means, totals);
+      store_tile(tile_ - 1, to_means, totals);
     } else {
-      carried.store(out_, totals);
+      carried.add(out_, to_means, totals, starts_sweep);
     }
   }
 
   // A sink comes last, so that it cannot push the keys' weights out of e4m3's range.
-  __device__ __forceinline__ void store_tile(uint32_t tile, RowTotals totals) {
+  __device__ __forceinline__ void store_tile(uint32_t tile, PerRow to_means, RowTotals totals) {
     const float value_scale = shared_.tiles[tile].value_scale;
-    float factors[2] = {value_scale, value_scale}, unused[2];
+    float factors[2], unused[2];
+#pragma unroll
+    for (int r = 0; r < 2; ++r) factors[r] = totals.rows[r].sum == 0 ? 0 : value_scale * to_means.values[r];
     if (args_.params.sinks) {
       const float sink = __ldg(args_.params.sinks + rows(tile).block(0).head(0));
 #pragma unroll

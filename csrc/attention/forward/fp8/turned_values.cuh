@@ -28,12 +28,13 @@ struct alignas(1024) TurnedValues {
   }
 };
 
-template <int Keys>
+template <bool Trick, int Keys>
 __device__ __forceinline__ void pack_weights(jfa::sm90::PackedFragment8<Keys>& to, const Fragment<Keys>& from) {
 #pragma unroll
   for (int word = 0; word < Keys / 8; ++word) {
     const int r = word % 2, c = word / 2 * 4;
-    to.words[word] = e4m3::pack(from(r, c), from(r, c + 1), from(r, c + 2), from(r, c + 3));
+    auto pair = [&](int c) { return pack_pair<cutlass::half_t>(from(r, c), from(r, c + 1)) * 2 + 0x00800080; };
+    to.words[word] = Trick ? __byte_perm(pair(c), pair(c + 2), 0x7531) : e4m3::pack(from(r, c), from(r, c + 1), from(r, c + 2), from(r, c + 3));
   }
 }
 
