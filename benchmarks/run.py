@@ -15,6 +15,9 @@ from pathlib import Path
 DEFAULT_SUITES = (
     "attention",
     "options",
+    "decode",
+    "paged",
+    "wide",
     "accuracy",
     "grouped",
     "grouped_options",

@@ -13,6 +13,8 @@ from ._ops.experts.api import expert_mlp
 from ._ops.grouped_gemm import grouped_matmul
 from ._ops.kda.api import chunk_kda
 from ._ops.multi_matmul.api import multi_matmul
+from ._ops.paged.api import paged_attention
+from ._ops.paged.writing import write_pages
 from ._ops.quantize.api import quantize
 from ._ops.quantize.quantized import Quantized
 
@@ -37,7 +39,9 @@ __all__ = [
     "linear_cross_entropy",
     "make_flax_attention",
     "multi_matmul",
+    "paged_attention",
     "quantize",
     "ring_attention",
     "to_zigzag",
+    "write_pages",
 ]
