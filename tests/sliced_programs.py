@@ -40,6 +40,11 @@ def rounded(implementation, x):
     return jfa.quantize(x, (1, 128), implementation=implementation).dequantize(x.dtype)
 
 
+def paged(implementation, pages):
+    table, lengths = np.arange(len(pages), dtype=np.int32)[None], np.int32([len(pages) * pages.shape[1]])
+    return jfa.paged_attention(pages[0], pages, pages, table, lengths, implementation=implementation)
+
+
 def query_gradient(implementation, x):
     def attend(query):
         return jfa.dot_product_attention(query, x, x, reproducible=True, implementation=implementation)
@@ -78,5 +83,6 @@ PROGRAMS = {
     "misaligned attention": misaligned(attention, 5, (1, 128, 2, 64)),
     "misaligned kda": misaligned(kda, 1, (1, 128, 2, 64)),
     "misaligned quantize": misaligned(rounded, 3, (64, 256)),
+    "misaligned pages": misaligned(paged, 3, (4, 16, 2, 64)),
     "misaligned loss": misaligned(loss, 3, (128, 64)),
 }

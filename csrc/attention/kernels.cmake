@@ -41,6 +41,22 @@ kernel_table(attention_forward sm90 ROW attention::ForwardRow HEADER attention/f
   "16-bit  decode  general    128      128         64            96         4       100      0"
   "16-bit  decode  general    256      256         64            48         4       100      0")
 
+# Decoding. decode/params.h explains the columns. The stages take all the shared memory that the queries leave, since
+# the bytes in flight set the speed. Beside an 8-bit cache, the widener takes the second consumer's place.
+kernel_table(attention_decode sm90 ROW attention::DecodeRow HEADER attention/decode/sm90/kernel.cuh
+  LAUNCH attention::sm90::launch_decode OPTIONS ${options} FILE all
+  NAME d@dims@/cache@cache_bits@_@tile_rows@x@block_keys@_v@variant@ ROWS
+  "dtype   cache_bits  key_dim  value_dim  tile_rows  block_keys  stages  narrow_stages variant"
+  "16-bit  16           64       64        128        128         12      0 0"
+  "16-bit  16          128      128        128        128          6      0 0"
+  "16-bit  16          128      128        128        128          6      0 2"
+  "16-bit  16          256      256        128         64          5      0 0"
+  "16-bit   8           64       64         64        128          4      9 0"
+  "16-bit   8          128      128         64        128          3      7 0"
+  "16-bit   8          128      128         64        128          3      7 1"
+  "16-bit   8          128      128         64        128          4      5 4"
+  "16-bit   8          256      256         64         64          3      6 0")
+
 # The dK and dV kernel of a two-kernel row has the registers and shared memory that dQ takes in a fused one. At
 # 192 and 128, dK and dV leave no registers for dQ, so there is no fused row.
 kernel_table(attention_backward sm90 ROW attention::BackwardRow HEADER attention/backward/sm90/launch.cuh
@@ -73,6 +89,15 @@ kernel_table(attention_backward sm90 ROW attention::BackwardRow HEADER attention
   "16-bit  two_kernel  plain      192      192        128         64            2       2             8            0             128              5          1024"
   "16-bit  two_kernel  plain      256      256        128         64            2       1             2            0             128              3          1280")
 
+# The widest heads, for any number of queries. A stage holds 256 columns of a block.
+kernel_table(attention_wide sm90 ROW attention::DecodeRow HEADER attention/wide/kernel.cuh
+  LAUNCH attention::wide::launch_wide OPTIONS ${options} FILE all
+  NAME d@dims@/cache@cache_bits@ ROWS
+  "dtype   cache_bits  key_dim  value_dim  tile_rows  block_keys  stages  values_in_keys"
+  "16-bit  16          512      512        64         64          5       false"
+  "16-bit  16          576      512        64         64          5       true"
+  "16-bit   8          576      512        64         64          5       true")
+
 # Here the general kernels serve dropout too.
 kernel_table(attention_forward sm80 ROW attention::ForwardRow HEADER attention/forward/sm80/launch.cuh
   LAUNCH attention::sm80::launch_forward OPTIONS ${options} FILE d@head_dim@
@@ -98,3 +123,21 @@ kernel_table(attention_backward sm80 ROW attention::BackwardRow HEADER attention
   "16-bit  fused  general     64       64        128         64            8      16"
   "16-bit  fused  general    128      128         64         64            4      16"
   "16-bit  fused  general    256      256         64         16            4      16")
+
+# The forward pass in FP8.
+kernel_table(attention_fp8 sm90 ROW attention::ForwardRow HEADER attention/forward/fp8/launch.cuh
+  LAUNCH attention::fp8::launch_forward OPTIONS ${options} FILE all
+  NAME d@dims@/@tile_queries@x@block_keys@w@warps@ ROWS
+  "dtype   kind  features  key_dim  value_dim  tile_queries  block_keys  stages  speed  from_keys warps"
+  "16-bit  fp8   plain      128      128        192           96         4       100      0  0"
+  "16-bit  fp8   plain      128      128        192           96         4       100      0  128"
+  "16-bit  fp8   plain      128      128        192           96         4       100      0  160"
+  "16-bit  fp8   plain      128      128        192           96         4       100      0  192"
+  "16-bit  fp8   plain      128      128        192           96         4       100      0  384"
+  "16-bit  fp8   plain      128      128        128           128         4       100      0  0"
+  "16-bit  fp8   plain      128      128        128           128         4       100      0  128"
+  "16-bit  fp8   plain      128      128        128           128         4       100      0  144"
+  "16-bit  fp8   plain      128      128        128           192         3       100      0  128"
+  "16-bit  fp8   plain      256      256        128           128         2       100      0  128"
+  "16-bit  fp8   plain      256      256        128           96         2       100      0  0"
+  "16-bit  fp8   plain      256      256        128           96         2       100      0  128")

@@ -5,5 +5,6 @@ import sys
 
 TESTS = pathlib.Path(__file__).parents[1]
 sys.path += [
-    str(TESTS / folder) for folder in ("", "attention", "cross_entropy", "grouped", "kda", "norm", "quantize")
+    str(TESTS / folder)
+    for folder in ("", "attention", "cross_entropy", "grouped", "kda", "norm", "paged", "quantize")
 ]
