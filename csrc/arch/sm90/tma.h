@@ -21,7 +21,8 @@ struct TensorAxis {
 template <int ElementBytes = 2, size_t Rank>
   requires(ElementBytes == 1 || ElementBytes == 2)
 cudaError_t make_tensor_map(CUtensorMap& map, const void* data, const TensorAxis (&axes)[Rank],
-                            CUtensorMapSwizzle swizzle = CU_TENSOR_MAP_SWIZZLE_128B) {
+                            CUtensorMapSwizzle swizzle = CU_TENSOR_MAP_SWIZZLE_128B,
+                            CUtensorMapL2promotion promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B) {
   // Looked up at run time, so that the library loads on a machine with no driver.
   static const auto encode = [] {
     void* function = nullptr;
@@ -43,9 +44,9 @@ cudaError_t make_tensor_map(CUtensorMap& map, const void* data, const TensorAxis
     steps[i] = 1;
   }
   const auto type = ElementBytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
-  const CUresult result = encode(&map, type, Rank, const_cast<void*>(data), sizes, byte_strides + 1, box,
-                                 steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult result =
+      encode(&map, type, Rank, const_cast<void*>(data), sizes, byte_strides + 1, box, steps,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
 
