@@ -1,9 +1,8 @@
-# The grouped product of 16-bit rows and 8-bit weights. rows.h explains the columns, and plan.h chooses among the rows.
+# The grouped product of 16-bit rows and 8-bit weights. rows.h explains the columns.
 #
 # A consumer thread has a register for each row of a tile, half of them for one step's product, and 32 for the weights.
-# The stages fill the shared memory.
+# Four stages of 48 KB fill the shared memory.
 kernel_table(weight_only sm90 ROW weight_only::Row HEADER weight_only/sm90/kernel.cuh
-  LAUNCH weight_only::sm90::launch_weight_only FILE all NAME @tile_rows@x128 ROWS
-  "dtype   tile_rows  row_unit  stages  ctas_per_sm"
-  "16-bit   32        16        4       2"
-  "16-bit  128        32        4       1")
+  LAUNCH weight_only::sm90::launch_weight_only FILE all NAME @tile_rows@x256 ROWS
+  "dtype   tile_rows  row_unit  stages"
+  "16-bit  128        16        4")

@@ -13,17 +13,20 @@ using grouped::kPanels;
 using grouped::Tile;
 
 constexpr int kStageK = kScaleBlock;
+constexpr int kHalves = kStageK / kBoxWidth;  // Each CTA of a cluster loads the rows of one for both.
+static_assert(kHalves == kClusterCtas);
 constexpr int kPanelColumns = kWgmmaRows;  // A consumer warpgroup has one panel.
 constexpr int kPanelBytes = kPanelColumns * kStageK;
 constexpr int kConsumerWarps = kPanels * kWarpgroupWarps;
 constexpr int kConsumerThreads = kPanels * kWarpgroupThreads;
-static_assert(kPanels * kPanelColumns == kTileColumns);
+constexpr int kThreads = kConsumerThreads + kWarpgroupThreads;
+static_assert(kPanels * kPanelColumns == kCtaColumns);
 
 using Panels = grouped::PanelPair<kPanelColumns>;
 
 // The rows that go through the epilogue together. The padding spreads a column over the banks.
 constexpr int kSubtileRows = 16;
-using Subtile = float[kSubtileRows][kTileColumns + 4];
+using Subtile = float[kSubtileRows][kCtaColumns + 4];
 
 // `Entry::kRow` is the row of kernels.cmake.
 template <class Entry>
@@ -33,12 +36,8 @@ struct Config {
   static constexpr int kRows = kRow.tile_rows, kRowUnit = kRow.row_unit, kHeights = kRows / kRowUnit;
   static_assert(kRows % kRowUnit == 0 && kRowUnit % kSubtileRows == 0);
 
-  // A CTA that has an SM to itself takes registers from the producer, which only a whole warpgroup can give.
-  static constexpr bool kMovesRegisters = kRow.ctas_per_sm == 1;
-  static constexpr int kThreads = kConsumerThreads + (kMovesRegisters ? kWarpgroupThreads : kWarpThreads);
-
   struct Stage {
-    SharedMatrix<Element, kRows, kStageK> lhs;
+    SharedMatrix<Element, kRows, kBoxWidth> lhs[kHalves];
     uint8_t rhs[kPanels][kPanelBytes];
   };
 
@@ -48,6 +47,10 @@ struct Config {
     Pipeline<kRow.stages> pipeline;
   };
 };
+
+__device__ inline Panels own_panels(const Params& p, const Tile& tile) {
+  return {p.product, tile.n_tile * kClusterCtas + cute::block_rank_in_cluster()};
+}
 
 __device__ inline int count_steps(const Tile& tile) { return divide_up(tile.gemm_k, kStageK); }
 

@@ -63,7 +63,7 @@ __device__ __forceinline__ void write_tile(const Fragment<C::kRows>& sums, const
   const grouped::Params& p = params.product;
   const int own_row = threadIdx.x / kRowThreads, own_column = threadIdx.x % kRowThreads * kOwnColumns;
   const int64_t width = preactivation_width(p);
-  Panels panels(p, tile.n_tile);
+  Panels panels = own_panels(params, tile);
   panels.first_column += own_column;
 
   const float alpha = p.alpha ? p.alpha[tile.group] : 1, beta = p.beta ? p.beta[tile.group] : 0;

@@ -1,14 +1,14 @@
-// The grouped product of 16-bit rows and 8-bit weights on Hopper: a persistent, warp-specialised kernel. A
-// tile has 128 columns of the weights. Its products are exact, and the scales are applied in float32.
+// The grouped product of 16-bit rows and 8-bit weights on Hopper: a persistent, warp-specialised kernel. Its
+// products are exact, and the scales are applied in float32. A cluster of two CTAs works on one tile, each
+// CTA on 128 columns of the weights.
 //
-//   role        who                 does                                  waits for
-//   producer    warp 8, one thread  fills the stages with TMA             the consumers to release a stage
-//   consumers   warpgroups 0 and 1  each multiply one panel of a tile,    the producer's copies (pipeline);
-//   each
-//                                   and then finish the tile together     other at every subtile (named
-//                                   barrier)
+//   role        who                 does                                 waits for
+//   producer    warp 8, one thread  fills the stages with TMA            both CTAs' consumers to release a
+//                                                                        stage (pipeline)
+//   consumers   warpgroups 0 and 1  each multiply one panel of columns,  both producers' copies (pipeline);
+//                                   and then finish the tile together    each other at every subtile
 //
-// All first wait for group_starts_kernel. CTA i takes the tiles i, i + CTAs and so on.
+// All first wait for group_starts_kernel. Cluster i takes the tiles i, i + clusters and so on.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -31,10 +31,13 @@ struct Loads {
     const grouped::Params& p = params.product;
     const int64_t k = p.k, n = preactivation_width(p);
     const TensorAxis groups{p.groups, k * n, 1};
+    // Memory is slow to serve runs as short as a box's, so L2 fetches the neighbour's too.
+    constexpr auto kPromotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
     JFA_RETURN_IF_ERROR(params.transposes
-                            ? make_tensor_map<1>(rhs, p.rhs, {{k, 1, kStageK}, {n, k, kPanelColumns}, groups})
+                            ? make_tensor_map<1>(rhs, p.rhs, {{k, 1, kStageK}, {n, k, kPanelColumns}, groups},
+                                                 CU_TENSOR_MAP_SWIZZLE_128B, kPromotion)
                             : make_tensor_map<1>(rhs, p.rhs, {{n, 1, kPanelColumns}, {k, n, kStageK}, groups},
-                                                 CU_TENSOR_MAP_SWIZZLE_64B));
+                                                 CU_TENSOR_MAP_SWIZZLE_64B, kPromotion));
     for (int i = 0; i < C::kHeights; ++i)
       JFA_RETURN_IF_ERROR(
           make_tensor_map(lhs[i], p.lhs, {{k, 1, kBoxWidth}, {p.m, k, (i + 1) * C::kRowUnit}}));
@@ -50,24 +53,22 @@ struct Loads {
     typename C::Stage& stage = shared.stages[shared.pipeline.stage(item)];
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      const int column = Panels(p.product, tile.n_tile).column(panel);
+      const int column = own_panels(p, tile).column(panel);
       cute::SM90_TMA_LOAD_3D::copy(&rhs, barrier, kNoHint, stage.rhs[panel], p.transposes ? at_k : column,
                                    p.transposes ? column : at_k, tile.group);
     }
-#pragma unroll
-    for (int box = 0; box < kStageK / kBoxWidth; ++box) {
-      cute::SM90_TMA_LOAD_2D::copy(&lhs[units - 1], barrier, kNoHint, stage.lhs.boxes[box],
-                                   at_k + box * kBoxWidth, tile.first_row);
-    }
+    const int half = cute::block_rank_in_cluster();
+    cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&lhs[units - 1], barrier, (1 << kClusterCtas) - 1, kNoHint,
+                                           &stage.lhs[half], at_k + half * kBoxWidth, tile.first_row);
   }
 };
 
-// Calls f(tile, item) for the CTA's tiles, with the pipeline's item of each one's first step.
+// Calls f(tile, item) for the cluster's tiles, with the pipeline's item of each one's first step.
 template <class F>
 __device__ __forceinline__ void for_each_tile(const grouped::Schedule& schedule,
                                               const grouped::GroupStarts& starts, F f) {
   uint32_t item = 0;
-  for (int work_index = blockIdx.x;; work_index += gridDim.x) {
+  for (int work_index = blockIdx.x / kClusterCtas;; work_index += gridDim.x / kClusterCtas) {
     const Tile tile = schedule.forward_tile(starts, work_index);
     if (tile.rows == 0) return;
     f(tile, item);
@@ -76,28 +77,29 @@ __device__ __forceinline__ void for_each_tile(const grouped::Schedule& schedule,
 }
 
 template <class C>
-__global__ void __launch_bounds__(C::kThreads, C::kRow.ctas_per_sm)
+__global__ void __cluster_dims__(kClusterCtas) __launch_bounds__(kThreads, 1)
     weight_only_kernel(const __grid_constant__ Params p, const __grid_constant__ grouped::Schedule schedule,
                        const __grid_constant__ Loads<C> loads) {
   extern __shared__ __align__(1024) char shared_bytes[];
   auto& shared = *reinterpret_cast<typename C::Shared*>(shared_bytes);
   const grouped::GroupStarts starts(p.product.group_starts, p.product.groups);
   if (threadIdx.x == 0) {
-    shared.pipeline.init(kConsumerWarps);
+    shared.pipeline.init(kClusterCtas * kConsumerWarps);
     cutlass::arch::fence_barrier_init();
   }
-  __syncthreads();
+  cute::cluster_sync();
   asm volatile("griddepcontrol.wait;" ::: "memory");
 
   if (warp_index() >= kConsumerWarps) {
-    if constexpr (C::kMovesRegisters) cutlass::arch::warpgroup_reg_dealloc<40>();
-    if (warp_index() > kConsumerWarps || !cute::elect_one_sync()) return;
-    for_each_tile(schedule, starts, [&](const Tile& tile, uint32_t item) {
+    cutlass::arch::warpgroup_reg_dealloc<40>();
+    if (warp_index() == kConsumerWarps && cute::elect_one_sync()) {
+      for_each_tile(schedule, starts, [&](const Tile& tile, uint32_t item) {
 #pragma unroll 1
-      for (int step = 0; step < count_steps(tile); ++step) loads.start(p, tile, shared, item + step, step);
-    });
+        for (int step = 0; step < count_steps(tile); ++step) loads.start(p, tile, shared, item + step, step);
+      });
+    }
   } else {
-    if constexpr (C::kMovesRegisters) cutlass::arch::warpgroup_reg_alloc<232>();
+    cutlass::arch::warpgroup_reg_alloc<232>();
     zero_ungrouped_rows(p.product, starts, blockIdx.x * kConsumerThreads + threadIdx.x,
                         gridDim.x * kConsumerThreads);
     uint32_t turn = 0;
@@ -109,25 +111,29 @@ __global__ void __launch_bounds__(C::kThreads, C::kRow.ctas_per_sm)
       write_tile<C>(sums, p, tile, shared, turn);
     });
   }
+
+  // A CTA's shared memory must outlive the other's last signal to it.
+  __syncwarp();
+  cute::cluster_arrive_relaxed();
+  cute::cluster_wait();
 }
 
 template <class Entry>
 cudaError_t launch_weight_only(const Params& params, const Plan& plan, cudaStream_t stream) {
   using C = Config<Entry>;
-  // Each further CTA on an SM costs 1 KB more.
-  static_assert((sizeof(typename C::Shared) + 1024) * C::kRow.ctas_per_sm <= kMaxSharedBytes + 1024);
+  static_assert(sizeof(typename C::Shared) <= kMaxSharedBytes);
   const grouped::Params& p = params.product;
   Loads<C> loads;
   JFA_RETURN_IF_ERROR(loads.describe(params));
   const grouped::Schedule schedule = make_schedule(p, C::kRow);
   const LaunchShape shape{
-      .ctas = plan.multiprocessors * C::kRow.ctas_per_sm,
-      .threads = C::kThreads,
+      .ctas = plan.multiprocessors / kClusterCtas * kClusterCtas,
+      .threads = kThreads,
       .shared_bytes = sizeof(typename C::Shared),
       .overlaps_previous = true,
   };
   JFA_RETURN_IF_ERROR(launch(grouped::group_starts_kernel, {.ctas = 1, .threads = kWarpThreads}, stream,
-                             p.group_sizes, p.m, schedule, shape.ctas,
+                             p.group_sizes, p.m, schedule, shape.ctas / kClusterCtas,
                              grouped::GroupStarts(p.group_starts, p.groups)));
   return launch(weight_only_kernel<C>, shape, stream, params, schedule, loads);
 }

@@ -18,14 +18,15 @@ __device__ inline bool swaps_columns(bool transposes) {
   return transposes && lane_index() >= kWarpThreads / 2;
 }
 
-// From a panel of [K, 64] bytes with the 64-byte swizzle. ldmatrix moves pairs of columns, so a word has two
-// depths of both of the thread's columns.
+// Half a step's weights, from a panel of [K, 64] bytes with the 64-byte swizzle. ldmatrix moves pairs of
+// columns, so a word has two depths of both of the thread's columns.
 template <class Element>
-__device__ __forceinline__ void load_weights(PackedFragment<Element, kStageK>& to, const uint8_t* panel,
-                                             int warp) {
-  const uint8_t* first = panel + lane_index() * kPanelColumns + (warp ^ lane_index() / 2 % 4) * 16;
+__device__ __forceinline__ void load_weights(PackedFragment<Element, kBoxWidth>& to, const uint8_t* panel,
+                                             int warp, int half) {
+  const uint8_t* first =
+      panel + (half * kBoxWidth + lane_index()) * kPanelColumns + (warp ^ lane_index() / 2 % 4) * 16;
 #pragma unroll
-  for (int depth = 0; depth < kStageK; depth += kWarpThreads) {
+  for (int depth = 0; depth < kBoxWidth; depth += kWarpThreads) {
     uint32_t words[4];
     cute::SM75_U16x8_LDSM_T::copy(*reinterpret_cast<const cute::uint128_t*>(first + depth * kPanelColumns),
                                   words[0], words[1], words[2], words[3]);
@@ -37,18 +38,18 @@ __device__ __forceinline__ void load_weights(PackedFragment<Element, kStageK>& t
   }
 }
 
-// From a panel of [64, K] bytes with the 128-byte swizzle. A thread's depths come two at a time.
+// Likewise from a panel of [64, K] bytes with the 128-byte swizzle. A thread's depths come two at a time.
 template <class Element>
-__device__ __forceinline__ void load_transposed_weights(PackedFragment<Element, kStageK>& to,
-                                                        const uint8_t* panel, int warp) {
+__device__ __forceinline__ void load_transposed_weights(PackedFragment<Element, kBoxWidth>& to,
+                                                        const uint8_t* panel, int warp, int half) {
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     const unsigned column = warp * kWarpRows + first_own_column() + (r ^ swaps_columns(true));
     const unsigned first = column * kStageK + column % 8 * 16 + lane_index() % 4 * 2;
 #pragma unroll
-    for (int j = 0; j < kStageK / 8; ++j) {
-      const uint16_t pair = *reinterpret_cast<const uint16_t*>(panel + (first ^ j / 2 * 16) + j % 2 * 8);
-      to.words[2 * j + r] = e4m3::widen_pair<Element, 0, 1>(pair);
+    for (int j = 0; j < kBoxWidth / 8; ++j) {
+      const uint8_t* pair = panel + (first ^ (half * kBoxWidth + j / 2 * 16)) + j % 2 * 8;
+      to.words[2 * j + r] = e4m3::widen_pair<Element, 0, 1>(*reinterpret_cast<const uint16_t*>(pair));
     }
   }
 }
@@ -83,20 +84,26 @@ template <class C, int Height>
 __device__ __forceinline__ void run_mainloop(Fragment<C::kRows>& sums, const Params& p, const Tile& tile,
                                              typename C::Shared& shared, uint32_t item) {
   const int panel = warp_index() / kWarpgroupWarps, warp = warp_index() % kWarpgroupWarps;
-  Scales scales(p, tile, Panels(p.product, tile.n_tile).column(panel) + warp * kWarpRows);
+  Scales scales(p, tile, own_panels(p, tile).column(panel) + warp * kWarpRows);
 #pragma unroll 1
   for (int step = 0; step < count_steps(tile); ++step, ++item) {
     scales.fetch(step);
     shared.pipeline.wait(item);
     typename C::Stage& stage = shared.stages[shared.pipeline.stage(item)];
-    PackedFragment<typename C::Element, kStageK> weights;
-    p.transposes ? load_transposed_weights(weights, stage.rhs[panel], warp)
-                 : load_weights(weights, stage.rhs[panel], warp);
+    PackedFragment<typename C::Element, kBoxWidth> weights[kHalves];
     Fragment<Height> product;
-    issue_wgmma(product, weights, stage.lhs.template rows<Height>());
+    auto multiply = [&](auto load) {
+#pragma unroll
+      for (int half = 0; half < kHalves; ++half) {
+        load(weights[half], stage.rhs[panel], warp, half);
+        issue_wgmma(product, weights[half], stage.lhs[half].template rows<Height>(), half > 0);
+      }
+      wait_wgmma<0>(product, weights[0], weights[1]);
+    };
+    p.transposes ? multiply(load_transposed_weights<typename C::Element>)
+                 : multiply(load_weights<typename C::Element>);
+    shared.pipeline.release_in_cluster(item, kClusterCtas);
     const float scale = scales.of(step);
-    wait_wgmma<0>(product, weights);
-    shared.pipeline.release(item);
     product.for_each([&](float value, int r, int c) { sums(r, c) = fmaf(scale, value, sums(r, c)); });
   }
 }
