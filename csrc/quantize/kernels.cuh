@@ -27,8 +27,10 @@ __global__ void __launch_bounds__(kThreads, 2) held_kernel(const __grid_constant
   if (member == 0 && block.rows > 0) p.scale[number] = scale;
 }
 
-// CTA i adds chunk i to its block's tally, and then rounds chunk i - lag, which L2 still holds. The lag is at
-// least a block's chunks, so a CTA waits only for earlier ones, which have started and do not wait for it.
+// CTA i adds chunk i to its block's tally, and then rounds chunk i - lag. With no lag it still holds that,
+// and the GPU must have room for all the CTAs of a block. Otherwise it reads the chunk again, from L2. The
+// lag is then at least a block's chunks, so a CTA waits only for earlier ones, which have started and do not
+// wait for it.
 template <class Entry>
 __global__ void __launch_bounds__(kThreads, 2)
     chunked_kernel(const __grid_constant__ Params p, const int lag) {
@@ -39,20 +41,19 @@ __global__ void __launch_bounds__(kThreads, 2)
                            kThreads);
   };
 
-  if (blockIdx.x + lag < gridDim.x) {
-    const float largest = team_max(ShareOf<Entry>(p.x, places_of(blockIdx.x)).largest(), kThreads);
-    if (threadIdx.x == 0) {
-      Tally& tally = p.tallies[blockIdx.x / block_chunks];
-      atomicMax(&tally.largest, __float_as_uint(largest));
-      __threadfence();
-      atomicAdd(&tally.chunks, 1);
-    }
+  auto places = places_of(blockIdx.x);
+  ShareOf<Entry> share(p.x, places);
+  const float largest = team_max(share.largest(), kThreads);
+  if (threadIdx.x == 0 && blockIdx.x + lag < gridDim.x) {
+    Tally& tally = p.tallies[blockIdx.x / block_chunks];
+    atomicMax(&tally.largest, __float_as_uint(largest));
+    __threadfence();
+    atomicAdd(&tally.chunks, 1);
   }
   if (blockIdx.x < lag) return;
 
   const unsigned chunk = blockIdx.x - lag, number = chunk / block_chunks;
-  const auto places = places_of(chunk);
-  const ShareOf<Entry> share(p.x, places);
+  if (lag > 0) places = places_of(chunk), share = {p.x, places};
   __shared__ float inverse;
   if (threadIdx.x == 0) {
     // One load sees both fields at the same moment.

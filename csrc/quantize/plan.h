@@ -1,7 +1,7 @@
 // The planner of `quantize`. The block's size decides the kind of kernel, and no setting changes a result:
 //
 //   team   how many threads hold a block
-//   lag    how many chunks a CTA's second read is behind its first
+//   lag    by how many chunks a CTA's rounding is behind its search for the maximum
 #pragma once
 
 #include <bit>
@@ -25,11 +25,11 @@ inline std::vector<Plan> plan_quantize(const Params& p, DType dtype, Kind kind, 
         if (team < kThreads) plans.push_back({row.name, {{"team", 2 * team}}, gpu.multiprocessors, 0});
       }
       if (kind == Kind::kChunked) {
-        // Beyond one block's chunks, a longer lag means less waiting and more for L2 to hold.
-        for (int slack : {gpu.multiprocessors, 0, 3 * gpu.multiprocessors}) {
-          const int64_t bytes = p.blocks() * sizeof(Tally);
-          plans.push_back({row.name, {{"lag", p.block_chunks() + slack}}, gpu.multiprocessors, bytes});
-        }
+        // With no lag a block's CTAs wait for each other, which is safe if there is an SM for each.
+        const int64_t bytes = p.blocks() * sizeof(Tally);
+        if (p.block_chunks() <= gpu.multiprocessors)
+          plans.push_back({row.name, {{"lag", 0}}, gpu.multiprocessors, bytes});
+        plans.push_back({row.name, {{"lag", p.block_chunks()}}, gpu.multiprocessors, bytes});
       }
     }
   }

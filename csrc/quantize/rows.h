@@ -8,7 +8,7 @@ namespace jfa::quantize {
 
 enum class Kind {
   kHeld,         // A team of up to a CTA's threads holds a block in its registers.
-  kChunked,      // A larger block is read twice, the second time from L2.
+  kChunked,      // Several CTAs share a larger block.
   kTransposing,  // A CTA holds a square block, and writes it both ways.
 };
 
