@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import attention_cases
 import cross_entropy_reference
+import fp8_cases
 import fused_cases
 import gemv_reference
 import grouped_reference
@@ -17,6 +18,8 @@ import jax
 import kda_reference
 import multi_matmul_cases
 import norm_reference
+import paged_cases
+import paged_reference
 import pinning
 import pytest
 import quantize_cases
@@ -25,6 +28,7 @@ import scaled_reference
 from element_bounds import assert_within_bounds
 from fake_gpus import H100
 
+import jax_flashattn as jfa
 from jax_flashattn._core import dispatch, extension
 from jax_flashattn._ops.gemv.api import gemv
 
@@ -56,6 +60,31 @@ def attention(dtype, key_dim, value_dim, features, decodes):
         lambda arrays: attention_cases.differentiate(arrays | static, "cutlass"),
         arrays,
         lambda actual: assert_within_bounds(actual, expect()),
+    )
+
+
+@functools.cache
+def fp8_attention(dtype, dim):
+    return Program(*fp8_cases.program_for_row(dtype, dim))
+
+
+@functools.cache
+def decoding(dtype, key_dim, value_dim, cache_bits):
+    arrays = paged_reference.make_batch(
+        [700, 45],
+        [1, 9],
+        heads=(16, 1),
+        dims=(key_dim, value_dim),
+        dtype=jax.numpy.dtype(dtype),
+        page_dtype=paged_reference.FLOAT8 if cache_bits == 8 else None,
+        latent=key_dim > 512,
+    )
+    expected = paged_reference.attention(**arrays, value_dim=value_dim)["out"]
+    options = {"value_dim": 512} if key_dim > 512 else {}
+    return Program(
+        lambda arrays: jfa.paged_attention(**arrays, **options, implementation="cutlass"),
+        arrays,
+        lambda out: assert_within_bounds({"out": out}, {"out": expected}),
     )
 
 
@@ -168,8 +197,15 @@ def multi_matmul(dtype):
     return Program(*multi_matmul_cases.program(dtype))
 
 
+@functools.cache
+def paged(name):
+    return Program(*paged_cases.for_row(name))
+
+
 def program_for(name):
     row = extension.rows[name]
+    if name.startswith(("attention_decode", "attention_wide")):
+        return decoding(row["dtype"], *(int(row[x]) for x in ("key_dim", "value_dim", "cache_bits")))
     if name.startswith("cross_entropy"):
         return cross_entropy(row["dtype"], row.get("features", "fused"))
     if name.startswith(("quantize", "weight_only")):
@@ -180,6 +216,8 @@ def program_for(name):
         return multi_matmul(row["dtype"])
     if name.startswith(("experts_top_k", "experts_sort", "experts_move", "experts_decode")):
         return routing(name)
+    if name.startswith("attention_fp8"):
+        return fp8_attention(row["dtype"], int(row["key_dim"]))
     if name.startswith("attention"):
         dims = int(row["key_dim"]), int(row["value_dim"])
         return attention(row["dtype"], *dims, row["features"], row["kind"] == "decode")
@@ -187,6 +225,8 @@ def program_for(name):
         return grouped_fused(row["dtype"])
     if name.startswith("grouped_gemm"):
         return grouped(row["dtype"], row["features"], row["pass"] == "dgrad")
+    if name.startswith("paged"):
+        return paged(name)
     if name.startswith("scaled_gemm"):
         return scaled_product()
     if name.startswith("scaled_cast"):
