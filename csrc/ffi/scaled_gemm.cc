@@ -49,7 +49,7 @@ class Grouped : public Handler {
 
 class Gemm : public Grouped<Params> {
  public:
-  std::vector<Plan> plan(Gpu gpu) const override { return plan_gemm(sizes_, gpu); }
+  std::vector<Plan> plan(Gpu gpu) const override { return plan_gemm(sizes_, out_dtype_ == kFloat32 ? DType::kBfloat16 : out_dtype_, gpu); }
 
  protected:
   explicit Gemm(Call& call) : out_dtype_(call["out"].dtype) {
@@ -57,7 +57,7 @@ class Gemm : public Grouped<Params> {
       throw Unsupported("preferred_element_type is " + std::string(name_of(out_dtype_)),
                         "Ask for bfloat16, float16 or float32");
     }
-    sizes_.is_float16 = out_dtype_ == DType::kFloat16;
+    sizes_.is_general = out_dtype_ == kFloat32 || call.has("alpha") || call.has("c") || call.has("bias");
   }
 
   Params params_of(int64_t example) const override {
@@ -92,6 +92,7 @@ class Product : public Gemm {
     const int m = sizes_.m = checked_size("M", lhs[0]), k = sizes_.k = checked_size("K", lhs[1], 16);
     sizes_.n = width / parts;
     checked_size("G times N", int64_t{groups} * width);
+    sizes_.is_general |= call.has("preactivation") && parts == 1;
     if (call.has("c") != call.has("beta")) fail("c and beta must come together");
 
     const int k_blocks = divide_up(k, kBlock);
@@ -116,6 +117,7 @@ class Wgrad : public Gemm {
     read_groups(call, out[0]);
     const int k = sizes_.k = checked_size("K", out[1]), n = sizes_.n = checked_size("N", out[2], kColumnUnit);
     checked_size("the number of blocks times K or N", (blocks + int64_t{1}) * larger(k, n));
+    checked_size("G times K", int64_t{sizes_.groups} * k);
     sizes_.is_wgrad = true;
     lhs_ = Batched(call, "lhs", kE4m3, {blocks, k, kBlock});
     lhs_scale_ = Batched(call, "lhs_scale", kFloat32, {blocks, k});
@@ -156,6 +158,7 @@ class Cast : public Grouped<CastParams> {
       if (call.has("wgrad_lhs") && call.has("wgrad_rhs")) fail("a plain cast makes only one of wgrad's operands");
       in_rows_ = optional(call, "in_rows", DType::kInt32, {p.m});
     }
+    if (const char* e = getenv("EXPERIMENT")) p.experiment = atoi(e);
     gathers_ = call.has("in_rows");
   }
 

@@ -23,7 +23,7 @@ constexpr int kColumnUnit = 32;
 // In wgrad, M and the group sizes count blocks of 128 rows, as a cast writes them.
 struct Params : grouped::Params {
   bool is_wgrad = false;
-  bool is_float16 = false;  // The type of the arrays that are not float32 is this or bfloat16.
+  bool is_general = false;  // Whether it needs more of the epilogue than SwiGLU, or has a float32 result.
   const float* lhs_scale = nullptr;
   const float* rhs_scale = nullptr;
   int experiment = 0;
@@ -55,6 +55,7 @@ struct CastParams {
   CastResult wgrad_rhs;             // [B, W, 128] and [B, W']
   int32_t* block_counts = nullptr;  // [G]: wgrad's group sizes.
 
+  int experiment = 0;
   int32_t* group_starts = nullptr;  // The workspace.
 };
 

@@ -8,18 +8,22 @@
 
 namespace jfa::scaled {
 
-constexpr int kRowUnit = 64;     // A tile's height is a multiple of WGMMA's.
-constexpr int kClusterCtas = 2;  // They share a tile's rows, and divide its columns.
+constexpr int kRowUnit = 64;       // A consumer's part of a tile, and the height of WGMMA.
+constexpr int kClusterCtas = 2;    // They share a tile's rows,
+constexpr int kTileColumns = 256;  // and divide these columns of rhs.
+
+enum class Features {
+  kPlain,    // A 16-bit result, and no epilogue.
+  kSwiglu,   // Likewise with that activation, and perhaps the preactivation.
+  kGeneral,  // Any epilogue, and float32 results.
+};
 
 struct Row {
   Family family;
-  DType dtype;
-  int tile_rows;     // Of the tallest tile.
-  int tile_columns;  // Of rhs. With SwiGLU they make half as many of `out`.
-  int consumers;     // Warpgroups, which divide a tile's rows.
+  DType dtype;  // Of the arrays that have 16 bits.
+  Features features;
+  int tile_rows;  // Of the tallest tile.
   int stages;
-  bool looks_ahead;
-  bool stages_out;
 };
 
 enum class Source { kPlain, kActivationGradient };
@@ -31,10 +35,10 @@ struct CastRow {
 };
 
 // A tile's `gemm_k` and `first_gemm_k` count blocks.
-inline grouped::Schedule make_schedule(const Params& p, const Row& row, int max_rows, int raster_group) {
+inline grouped::Schedule make_schedule(const Params& p, int max_rows, int raster_group) {
   return {
       .groups = p.groups,
-      .n_tiles = divide_up(p.n, row.tile_columns / count_parts(p.activation)),
+      .n_tiles = divide_up(p.n, kTileColumns / count_parts(p.activation)),
       .k = p.is_wgrad ? p.k : divide_up(p.k, kBlock),
       .max_rows = max_rows,
       .row_unit = kRowUnit,

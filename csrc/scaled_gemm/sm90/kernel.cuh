@@ -10,8 +10,8 @@
 //                 from 1 on           every tile                       of both value loaders (pipeline)
 //   zeroing       warp 3              zeroes the rows of no group      nobody
 //
-// All first wait for group_starts_kernel. Loaders and consumers also wait for the scheduler to name each tile
-// (queue). Each output is summed by one thread in a fixed order, whichever cluster claims its tile.
+// All first wait for group_starts_kernel. The loaders also wait for the scheduler to name each tile
+// (queue), and the consumers learn of it in its first stage. Each output is summed by one thread in a fixed order, whichever cluster claims its tile.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -42,85 +42,68 @@ __device__ __forceinline__ void schedule_tiles(const Params& params, const group
       return share;
     });
     if (tile.rows == 0) return;
+    if (params.experiment & 32 && !params.is_wgrad && nth_tile > 0) {
+      auto prefetch = [&](const void* data, int64_t row, int rows) {
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(static_cast<const char*>(data) + row * params.k), "r"(rows * params.k));
+      };
+      if (tile.n_tile == 0) prefetch(params.lhs, tile.first_row, tile.rows);
+      if (C::kFeatures == Features::kPlain && tile.first_row == starts.row_starts[tile.group]) prefetch(params.rhs, int64_t{tile.group} * params.n + tile.n_tile * 256, smaller(256, params.n - tile.n_tile * 256));
+    }
     shared.next_tile_wanted.wait(nth_tile % 2);
     work_index = atomicAdd(starts.next_work_index, 1);
   }
 }
 
-// Calls f(tile, cursor) for each of the cluster's tiles. It advances the cursor by the tile's steps.
-template <class C, class F>
-__device__ __forceinline__ void for_each_tile(Shared<C>& shared, F f) {
+// Calls load(tile, cursor) for each of the cluster's tiles. Returns the stage that follows, once it is free.
+template <class C, class Load>
+__device__ __forceinline__ auto& load_tiles(Shared<C>& shared, Load load) {
   Cursor<C> cursor(shared);
   for (uint32_t nth_tile = 0;; ++nth_tile) {
     const Tile tile = shared.queue.read(nth_tile);
-    if (tile.rows == 0) return;
-    f(tile, cursor);
+    if (tile.rows == 0) break;
+    load(tile, cursor);
   }
+  cursor.stage().pipeline.acquire(cursor.lap);
+  return cursor.stage();
 }
 
+// A subtile is finished under the first WGMMAs of the next, unless the epilogue needs their registers.
 template <class C>
-__device__ __forceinline__ void load_values(const Params& params, const ValueLoads<C>& loads,
-                                            Shared<C>& shared) {
-  for_each_tile(shared, [&](const Tile& tile, Cursor<C>& cursor) {
-    if (cute::block_rank_in_cluster() == 0 && cute::elect_one_sync()) shared.next_tile_wanted.arrive();
+__device__ __forceinline__ void consume_tiles(const Params& params, Shared<C>& shared, int consumer) {
+  constexpr bool kFinishesLate = C::kFeatures != Features::kGeneral;
+  Mainloop<C> mainloop(shared, consumer);
+  Subtile sum{};
+  Work unfinished{};
+  while (true) {
+    const Work work = mainloop.wait().work;
+    const int rows = warp_uniform(work.rows), steps = warp_uniform(work.steps);
+    auto finish_last = [&] {
+      if (kFinishesLate) finish<C>(sum, params, unfinished);  // It writes nothing for a `Work` of no rows.
+    };
+    if (rows > consumer * kRowUnit) {
+      mainloop.template step</*IsFirst=*/true>(sum, finish_last);
 #pragma unroll 1
-    for (int step = 0; step < count_steps(tile); ++step, cursor.advance()) {
-      auto& stage = cursor.stage();
-      if (params.experiment & 4 && cursor.lap) {
-        stage.pipeline.acquire(cursor.lap);
-        stage.pipeline.commit_by_warp(0);
-      } else if (cute::elect_one_sync()) {
-        loads.start(stage, stage.pipeline.acquire_for_copy(cursor.lap, loads.count_bytes(tile)), params, tile, step);
+      for (int left = steps - 1; left > 0; --left) {
+        mainloop.wait();
+        mainloop.template step</*IsFirst=*/false>(sum, [] {});
       }
-      __syncwarp();
-    }
-  });
-}
-
-template <class C>
-__device__ __forceinline__ void load_scales(const Params& params, Shared<C>& shared) {
-  for_each_tile(shared, [&](const Tile& tile, Cursor<C>& cursor) {
-    ScaleLoads<C> loads(params, tile);
+      unfinished = work;
+      if (!kFinishesLate) finish<C>(sum, params, work);
+    } else {
+      if (rows > 0) mainloop.release();
+      finish_last();
+      if (rows == 0) return;
+      unfinished.rows = 0;
 #pragma unroll 1
-    for (int step = 0; step < count_steps(tile); ++step, cursor.advance()) {
-      auto& stage = cursor.stage();
-      stage.pipeline.acquire(cursor.lap);
-      if (!(params.experiment & 8) || !cursor.lap) loads.start(stage);
-      cutlass::arch::cpasync_barrier_arrive_noinc(stage.pipeline.full_barrier(cursor.lap));
+      for (int left = steps - 1; left > 0; --left) mainloop.wait(), mainloop.release();
     }
-  });
-}
-
-template <class C>
-__device__ __forceinline__ void consume_tiles(const Params& params, const Stores& stores, Shared<C>& shared, int consumer) {
-  const bool ordered = params.experiment & 16;
-  if (ordered) PingPong<C::kConsumers>::begin(consumer);
-  for_each_tile(shared, [&](const Tile& tile, Cursor<C>& cursor) {
-    const int subtiles_down = divide_up(larger(tile.rows - consumer * kRowUnit, 0), C::kConsumers * kRowUnit);
-    Sums<C> sums{};
-    grouped::as_constant<0, C::kDown>(subtiles_down, [&](auto down) {
-      if (ordered) run_mainloop<C, down, true>(sums, shared, consumer, cursor, count_steps(tile));
-      else run_mainloop<C, down, false>(sums, shared, consumer, cursor, count_steps(tile));
-    });
-    const int row = threadIdx.x % kWarpgroupThreads / kWarpThreads * kWarpRows + fragment_row(0);
-#pragma unroll
-    for (int down = 0; down < C::kDown; ++down) {
-      if (down >= subtiles_down) break;
-#pragma unroll
-      for (int across = 0; across < C::kAcross; ++across) {
-        finish<C>(sums[down][across], params, stores, shared.staging[C::kStagesOut ? threadIdx.x / kWarpThreads - kWarpgroupWarps : 0], tile, panels_of<C>(params, tile, across),
-               row_unit_of<C>(consumer, down) * kRowUnit + row);
-      }
-    }
-  });
-  if (ordered) PingPong<C::kConsumers>::end(consumer);
-  if (C::kStagesOut) cute::tma_store_wait<0>();
+  }
 }
 
 template <class C>
 __global__ void __cluster_dims__(kClusterCtas) __launch_bounds__(C::kThreads, 1)
     scaled_gemm_kernel(const __grid_constant__ Params params, const __grid_constant__ grouped::Schedule schedule,
-                       const __grid_constant__ ValueLoads<C> loads, const __grid_constant__ Stores stores) {
+                       const __grid_constant__ Maps<C> maps) {
   extern __shared__ __align__(1024) char shared_bytes[];
   auto& shared = *reinterpret_cast<Shared<C>*>(shared_bytes);
   const grouped::GroupStarts starts(params.group_starts, params.groups);
@@ -139,9 +122,15 @@ __global__ void __cluster_dims__(kClusterCtas) __launch_bounds__(C::kThreads, 1)
   if (warp < kWarpgroupWarps) {
     cutlass::arch::warpgroup_reg_dealloc<C::kProducerRegisters>();
     if (warp == kValueWarp) {
-      load_values(params, loads, shared);
+      auto& last = load_tiles(shared, [&](const Tile& tile, Cursor<C>& cursor) {
+        if (cute::block_rank_in_cluster() == 0 && cute::elect_one_sync()) shared.next_tile_wanted.arrive();
+        load_values(params, maps, tile, cursor);
+      });
+      last.work.rows = 0;
+      last.pipeline.commit_by_warp(0);
     } else if (warp == kScaleWarp) {
-      load_scales(params, shared);
+      auto& last = load_tiles(shared, [&](const Tile& tile, Cursor<C>& cursor) { load_scales(params, tile, cursor); });
+      last.pipeline.commit(0);
     } else if (warp == kSchedulerWarp) {
       if (cute::block_rank_in_cluster() == 0 && cute::elect_one_sync())
         schedule_tiles(params, schedule, starts, shared);
@@ -151,7 +140,7 @@ __global__ void __cluster_dims__(kClusterCtas) __launch_bounds__(C::kThreads, 1)
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<C::kConsumerRegisters>();
-    consume_tiles(params, stores, shared, warp / kWarpgroupWarps - 1);
+    consume_tiles(params, shared, warp / kWarpgroupWarps - 1);
   }
 
   // A CTA's shared memory must outlive the other's last signal to it.

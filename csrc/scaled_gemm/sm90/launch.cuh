@@ -10,12 +10,10 @@ template <class Entry>
 cudaError_t launch_scaled_gemm(const Params& params, const Plan& plan, cudaStream_t stream) {
   using C = Config<Entry>;
   static_assert(sizeof(Shared<C>) <= kMaxSharedBytes);
-  ValueLoads<C> loads;
-  JFA_RETURN_IF_ERROR(loads.describe(params));
-  Stores stores;
-  JFA_RETURN_IF_ERROR(stores.describe(params));
+  Maps<C> maps;
+  JFA_RETURN_IF_ERROR(maps.describe(params));
   const int clusters = plan.multiprocessors / kClusterCtas;
-  const auto schedule = make_schedule(params, Entry::kRow, plan.setting("max_rows"), plan.setting("raster_group"));
+  const auto schedule = make_schedule(params, plan.setting("max_rows"), plan.setting("raster_group"));
 
   JFA_RETURN_IF_ERROR(launch(grouped::group_starts_kernel, {.ctas = 1, .threads = kWarpThreads}, stream,
                              params.group_sizes, params.m, schedule, clusters,
@@ -26,7 +24,7 @@ cudaError_t launch_scaled_gemm(const Params& params, const Plan& plan, cudaStrea
       .shared_bytes = sizeof(Shared<C>),
       .overlaps_previous = true,
   };
-  return launch(scaled_gemm_kernel<C>, shape, stream, params, schedule, loads, stores);
+  return launch(scaled_gemm_kernel<C>, shape, stream, params, schedule, maps);
 }
 
 }  // namespace jfa::scaled::sm90
