@@ -56,6 +56,7 @@ struct Config {
     float2 panel_scales;
     Work work;             // In a tile's first step. It spares the consumers a wait for the queue.
     Pipeline<1> pipeline;  // Its items are the laps of a `Cursor`.
+    cutlass::arch::ClusterBarrier has_scales;
   };
 };
 

@@ -110,7 +110,10 @@ __global__ void __cluster_dims__(kClusterCtas) __launch_bounds__(C::kThreads, 1)
 
   if (threadIdx.x == 0) {
     // Both CTAs write into each stage, so both must release it.
-    for (auto& stage : shared.stages) stage.pipeline.init(kClusterCtas * C::kConsumers * kWarpgroupWarps, 1 + kWarpThreads);
+    for (auto& stage : shared.stages) {
+      stage.pipeline.init(kClusterCtas * C::kConsumers * kWarpgroupWarps);
+      stage.has_scales.init(kWarpThreads);
+    }
     shared.queue.init();
     shared.next_tile_wanted.init(1);
     cutlass::arch::fence_barrier_init();
@@ -129,8 +132,7 @@ __global__ void __cluster_dims__(kClusterCtas) __launch_bounds__(C::kThreads, 1)
       last.work.rows = 0;
       last.pipeline.commit_by_warp(0);
     } else if (warp == kScaleWarp) {
-      auto& last = load_tiles(shared, [&](const Tile& tile, Cursor<C>& cursor) { load_scales(params, tile, cursor); });
-      last.pipeline.commit(0);
+      load_tiles(shared, [&](const Tile& tile, Cursor<C>& cursor) { load_scales(params, tile, cursor); });
     } else if (warp == kSchedulerWarp) {
       if (cute::block_rank_in_cluster() == 0 && cute::elect_one_sync())
         schedule_tiles(params, schedule, starts, shared);

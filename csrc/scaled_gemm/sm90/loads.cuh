@@ -56,7 +56,7 @@ __device__ __forceinline__ void load_values(const Params& p, const Maps<C>& maps
     if (cute::elect_one_sync()) {
       if (step == 0) {
         const int first_row = (p.is_wgrad ? tile.group * p.k : 0) + tile.first_row;
-        stage.work = {tile.rows, steps, first_row, tile.n_tile, tile.gemm_k > 0 ? tile.group : -1};
+        stage.work = Work{tile.rows, steps, first_row, tile.n_tile, tile.gemm_k > 0 ? tile.group : -1};
       }
       uint64_t* barrier = stage.pipeline.full_barrier(cursor.lap);
       cute::set_barrier_transaction_bytes(*barrier, bytes);
@@ -104,7 +104,7 @@ __device__ __forceinline__ void load_scales(const Params& p, const Tile& tile, C
       float* pair = &stage.row_scales[row / kWarpRows + lane / kWarpRows][lane % 8].x;
       start_copy(pair + lane / 8 % 2, lhs + row, row + lane < rows);
     }
-    cutlass::arch::cpasync_barrier_arrive_noinc(stage.pipeline.full_barrier(cursor.lap));
+    cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&stage.has_scales));
   }
 }
 

@@ -34,6 +34,8 @@ class Mainloop {
     Fragment<kCtaColumns> product;
     issue_wgmma(product, SharedOperand8<C::kMaxRows, kBlock>{first_lhs_ + cursor_.offset / 16},
                 SharedOperand8<kCtaColumns, kBlock>{first_rhs_ + cursor_.offset / 16});
+    // This wait also keeps ptxas from moving what follows in between the WGMMAs, which would hold them up.
+    stage.has_scales.wait(cursor_.lap % 2);
     meanwhile();
     const auto rows = *reinterpret_cast<const float2*>(reinterpret_cast<const char*>(stage.row_scales) + own_scales_);
     const float2 panels = stage.panel_scales;
