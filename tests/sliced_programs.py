@@ -36,6 +36,10 @@ def loss(implementation, hidden):
     return jfa.linear_cross_entropy(hidden, table, targets, implementation=implementation)
 
 
+def rounded(implementation, x):
+    return jfa.quantize(x, (1, 128), implementation=implementation).dequantize(x.dtype)
+
+
 def paged(implementation, pages):
     table, lengths = np.arange(len(pages), dtype=np.int32)[None], np.int32([len(pages) * pages.shape[1]])
     return jfa.paged_attention(pages[0], pages, pages, table, lengths, implementation=implementation)
@@ -78,6 +82,7 @@ PROGRAMS = {
     "misaligned multi_matmul": misaligned(products, 3, (64, 128), (256, 64)),
     "misaligned attention": misaligned(attention, 5, (1, 128, 2, 64)),
     "misaligned kda": misaligned(kda, 1, (1, 128, 2, 64)),
+    "misaligned quantize": misaligned(rounded, 3, (64, 256)),
     "misaligned pages": misaligned(paged, 3, (4, 16, 2, 64)),
     "misaligned loss": misaligned(loss, 3, (128, 64)),
 }

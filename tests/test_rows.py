@@ -11,6 +11,7 @@ from typing import NamedTuple
 import attention_cases
 import convolution_reference
 import cross_entropy_reference
+import fp8_cases
 import fused_cases
 import gemv_reference
 import grouped_reference
@@ -22,7 +23,9 @@ import paged_cases
 import paged_reference
 import pinning
 import pytest
+import quantize_cases
 import routing_cases
+import scaled_reference
 from element_bounds import assert_within_bounds
 from fake_gpus import H100
 
@@ -59,6 +62,11 @@ def attention(dtype, key_dim, value_dim, features, decodes):
         arrays,
         lambda actual: assert_within_bounds(actual, expect()),
     )
+
+
+@functools.cache
+def fp8_attention(dtype, dim):
+    return Program(*fp8_cases.program_for_row(dtype, dim))
 
 
 @functools.cache
@@ -101,6 +109,28 @@ def grouped_fused(dtype):
         lambda arrays: fused_cases.run(arrays, "swiglu", "cutlass"),
         arrays,
         lambda actual: fused_cases.assert_matches(actual, arrays, "swiglu"),
+    )
+
+
+@functools.cache
+def scaled_product():
+    *arrays, options = case = scaled_reference.product_case(
+        [1, 0, 2100, 63], 288, 1056, rows=2200, quantization="fp8"
+    )
+    return Program(
+        lambda arrays: scaled_reference.differentiate(*arrays, implementation="cutlass", **options),
+        arrays,
+        lambda actual: scaled_reference.assert_product_matches(actual, *case),
+    )
+
+
+@functools.cache
+def scaled_layer(dtype):
+    *arrays, options = case = scaled_reference.layer_case(300, 160, 256, dtype=dtype, quantization="fp8")
+    return Program(
+        lambda arrays: scaled_reference.differentiate_layer(*arrays, implementation="cutlass", **options),
+        arrays,
+        lambda actual: scaled_reference.assert_layer_matches(actual, *case),
     )
 
 
@@ -171,6 +201,11 @@ def routing(name):
 
 
 @functools.cache
+def eight_bits(name):
+    return Program(*quantize_cases.for_row(name, extension.rows[name]))
+
+
+@functools.cache
 def multi_matmul(dtype):
     return Program(*multi_matmul_cases.program(dtype))
 
@@ -186,12 +221,16 @@ def program_for(name):
         return decoding(row["dtype"], *(int(row[x]) for x in ("key_dim", "value_dim", "cache_bits")))
     if name.startswith("cross_entropy"):
         return cross_entropy(row["dtype"], row.get("features", "fused"))
+    if name.startswith(("quantize", "weight_only")):
+        return eight_bits(name)
     if name.startswith("gemv"):
         return matrix_vector(row["dtype"])
     if name.startswith("multi_matmul"):
         return multi_matmul(row["dtype"])
     if name.startswith(("experts_top_k", "experts_sort", "experts_move", "experts_decode")):
         return routing(name)
+    if name.startswith("attention_fp8"):
+        return fp8_attention(row["dtype"], int(row["key_dim"]))
     if name.startswith("attention"):
         dims = int(row["key_dim"]), int(row["value_dim"])
         return attention(row["dtype"], *dims, row["features"], row["kind"] == "decode")
@@ -201,6 +240,10 @@ def program_for(name):
         return grouped(row["dtype"], row["features"], row["pass"] == "dgrad")
     if name.startswith("paged"):
         return paged(name)
+    if name.startswith("scaled_gemm"):
+        return scaled_product()
+    if name.startswith("scaled_cast"):
+        return scaled_layer(row["dtype"])
     if name.startswith("norm"):
         return norm(row["dtype"])
     if name.startswith("kda_convolution"):

@@ -123,3 +123,21 @@ kernel_table(attention_backward sm80 ROW attention::BackwardRow HEADER attention
   "16-bit  fused  general     64       64        128         64            8      16"
   "16-bit  fused  general    128      128         64         64            4      16"
   "16-bit  fused  general    256      256         64         16            4      16")
+
+# The forward pass in FP8.
+kernel_table(attention_fp8 sm90 ROW attention::ForwardRow HEADER attention/forward/fp8/launch.cuh
+  LAUNCH attention::fp8::launch_forward OPTIONS ${options} FILE all
+  NAME d@dims@/@tile_queries@x@block_keys@w@warps@ ROWS
+  "dtype   kind  features  key_dim  value_dim  tile_queries  block_keys  stages  speed  from_keys warps"
+  "16-bit  fp8   plain      128      128        192           96         4       100      0  0"
+  "16-bit  fp8   plain      128      128        192           96         4       100      0  128"
+  "16-bit  fp8   plain      128      128        192           96         4       100      0  160"
+  "16-bit  fp8   plain      128      128        192           96         4       100      0  192"
+  "16-bit  fp8   plain      128      128        192           96         4       100      0  384"
+  "16-bit  fp8   plain      128      128        128           128         4       100      0  0"
+  "16-bit  fp8   plain      128      128        128           128         4       100      0  128"
+  "16-bit  fp8   plain      128      128        128           128         4       100      0  144"
+  "16-bit  fp8   plain      128      128        128           192         3       100      0  128"
+  "16-bit  fp8   plain      256      256        128           128         2       100      0  128"
+  "16-bit  fp8   plain      256      256        128           96         2       100      0  0"
+  "16-bit  fp8   plain      256      256        128           96         2       100      0  128")

@@ -1,188 +1,128 @@
-// The products for a few unsorted choices, which are bound by reading the weights once.
+// The products for a few unsorted choices on 8-bit weights. They are widened exactly, and each step's product
+// is scaled in float32.
 //
-// There is a CTA for each choice and each tile of columns. That of an expert's first choice serves the next
-// seven too, whose CTAs leave at once. Its warps share out the depth, and add their sums in a fixed order.
-//
-// The weights go from global memory straight into the left operand of mma.sync, and the eight choices are the
-// right one. A product may take its depth and its rows in any order, so a thread loads 8 adjacent columns at
-// 4 adjacent depths, and only has to pair up the depths.
-//
-// On Hopper the second product's CTAs start while the first's finish, and load weights until their input is
-// ready. So the memory does not fall idle between the two.
+// As in decode.cuh, the weights are the left operand of mma.sync, and a thread loads 16 bytes at 4 adjacent
+// depths. Widening needs the registers in which that kernel awaits its loads, so here they wait in shared
+// memory. Each thread reads back only what it copied, which takes no barrier.
 #pragma once
 
-#include <cute/arch/mma_sm80.hpp>
+#include <cute/arch/copy_sm80.hpp>
 
-#include "arch/sm80/shared_matrix.cuh"
-#include "experts/params.h"
-#include "experts/rows.h"
-#include "experts/sm80/vector.cuh"
-#include "grouped_gemm/gating.cuh"
-#include "runtime/host_device.h"
-#include "runtime/launch.h"
+#include "arch/float8.cuh"
+#include "experts/decode_tile.cuh"
 
 namespace jfa::experts {
 
-using namespace experts::sm80;
+constexpr int kOwnColumns = 16;
+constexpr int kWarpColumns = 8 * kOwnColumns;  // The warps of a wider tile stand side by side.
 
-constexpr int kWarps = 8;
-constexpr int kSlots = 8;   // The choices that a CTA serves.
-constexpr int kStep = 16;   // The depth of one mma.
-constexpr int kStrip = 64;  // The columns that one load of a warp spans.
+template <class Entry>
+union Shared8Bit {
+  static constexpr int kWarpsAcross = Entry::kRow.tile_n / kWarpColumns, kWarpsDown = kWarps / kWarpsAcross;
+  uint4 stages[Entry::kRow.stages][4][kWarps * kWarpThreads];
+  PartialSums<kWarpsDown, Entry::kRow.tile_n> partial_sums;
+};
 
-// Lists `own` and the next choices of its expert, or none if an earlier choice's CTA serves it. By one warp.
-__device__ inline void find_choices(int (&slots)[kSlots], const int32_t* experts, int count, int own) {
-  if (lane_index() < kSlots) slots[lane_index()] = -1;
-  __syncwarp();
-  const int expert = experts[own];
-  int earlier = 0, found = 0;
-  for (int choice = lane_index(); choice - lane_index() < count; choice += kWarpThreads) {
-    const bool is_peer = choice < count && experts[choice] == expert;
-    earlier += __popc(__ballot_sync(kWholeWarp, is_peer && choice < own));
-    const unsigned later = __ballot_sync(kWholeWarp, is_peer && choice >= own);
-    const int slot = found + __popc(later & ((1u << lane_index()) - 1));
-    if (is_peer && choice >= own && slot < kSlots && earlier % kSlots == 0) slots[slot] = choice;
-    found += __popc(later);
-  }
+// As load_vector, but into shared memory.
+__device__ __forceinline__ void start_vector_copy(uint4& to, const void* from, bool exists) {
+  asm volatile(
+      "cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(cute::cast_smem_ptr_to_uint(&to)),
+      "l"(from), "r"(exists ? 16 : 0)
+      : "memory");
 }
 
-// sums[j] += the columns 2j and 2j + 1 of `weights`, which has them at four depths, times `inputs`.
-template <class Element>
-__device__ __forceinline__ void add_step(float (&sums)[4][4], const uint4 (&weights)[4], uint2 inputs) {
-  using Mma = std::conditional_t<std::is_same_v<Element, cutlass::half_t>, cute::SM80_16x8x16_F32F16F16F32_TN,
-                                 cute::SM80_16x8x16_F32BF16BF16F32_TN>;
-  constexpr unsigned kEven = 0x5410, kOdd = 0x7632;
+// sums += scale * the columns `Byte` and the next of `words`, which has them at four depths, times `inputs`.
+template <class Element, int Byte>
+__device__ __forceinline__ void add_scaled(float (&sums)[4], const uint4& words, uint2 inputs, float scale) {
+  float c[4];
+  Mma<Element>::fma(c[0], c[1], c[2], c[3], e4m3::widen_pair<Element, Byte, Byte + 4>(words.x, words.y),
+                    e4m3::widen_pair<Element, Byte + 1, Byte + 5>(words.x, words.y),
+                    e4m3::widen_pair<Element, Byte, Byte + 4>(words.z, words.w),
+                    e4m3::widen_pair<Element, Byte + 1, Byte + 5>(words.z, words.w), inputs.x, inputs.y, 0, 0,
+                    0, 0);
 #pragma unroll
-  for (int j = 0; j < 4; ++j) {
-    auto pair = [&](int depth, unsigned column) {
-      return __byte_perm(word_of(weights[depth], j), word_of(weights[depth + 1], j), column);
-    };
-    float (&c)[4] = sums[j];
-    Mma::fma(c[0], c[1], c[2], c[3], pair(0, kEven), pair(0, kOdd), pair(2, kEven), pair(2, kOdd), inputs.x,
-             inputs.y, c[0], c[1], c[2], c[3]);
-  }
-}
-
-// The columns of the result that a CTA makes. A gated tile has the gate in its first half.
-JFA_HOST_DEVICE int tile_width(const DecodeProduct& p, int tile_n) {
-  return p.gating.is_gated ? tile_n / 2 : tile_n;
+  for (int i = 0; i < 4; ++i) sums[i] = fmaf(scale, c[i], sums[i]);
 }
 
 template <class Entry>
-constexpr bool kOverlaps = Entry::kRow.family == Family::kSm90;
-
-template <class Entry>
-__device__ __forceinline__ void wait_for_previous_kernel() {
-  if constexpr (kOverlaps<Entry>) asm volatile("griddepcontrol.wait;" ::: "memory");
-}
-
-template <class Entry>
-__global__ void __launch_bounds__(kWarps* kWarpThreads, 2)
-    decode_kernel(const __grid_constant__ DecodeParams params, const bool is_first) {
+__global__ void __launch_bounds__(kWarps* kWarpThreads, Entry::kRow.stages > 4 ? 2 : 3)
+    decode_8bit_kernel(const __grid_constant__ DecodeParams params, const bool is_first) {
   using Element = ElementOf<Entry::kRow.dtype>;
-  // A thread's loads in flight: as many as fit the registers of two CTAs an SM, on every GPU of the family.
-  constexpr int kLoads = Entry::kRow.family == Family::kSm90 ? 16 : 8;
-  constexpr int kTileN = Entry::kRow.tile_n, kStrips = kTileN / kStrip, kSteps = kLoads / 4 / kStrips;
-  __shared__ int slots[kSlots];
-  __shared__ float partial_sums[kWarps][kSlots][kTileN + 1];
+  using Shared = Shared8Bit<Entry>;
+  constexpr int kStages = Entry::kRow.stages;
+  constexpr int kStride = Shared::kWarpsDown * kStep;  // The depth from one of a warp's steps to the next.
+  extern __shared__ __align__(16) char shared_bytes[];
+  Shared& shared = *reinterpret_cast<Shared*>(shared_bytes);
+  __shared__ DecodeTile tile;
+  if (!find_tile<Entry>(tile, params, is_first)) return;
 
-  if (is_first) {
-    // Whatever the second product reads early is ready after this wait.
-    wait_for_previous_kernel<Entry>();
-    if constexpr (kOverlaps<Entry>) asm volatile("griddepcontrol.launch_dependents;");
-  }
   const DecodeProduct& p = is_first ? params.up : params.down;
-  const int width = tile_width(p, kTileN), tiles = divide_up(p.width, width);
-  const int first_column = blockIdx.x % tiles * width, own = blockIdx.x / tiles, expert = params.experts[own];
-  const int warp = warp_index();
-  if (warp == 0) find_choices(slots, params.experts, params.num_choices, own);
-  __syncthreads();
-  if (slots[0] < 0) return;
-
-  const bool has_expert = unsigned(expert) < params.num_experts;
-  const int64_t stride = p.gating.is_gated ? 2 * p.width : p.width;
-  const int octet = lane_index() / 4, own_depth = lane_index() % 4 * 4, choice = slots[octet];
+  const int share = warp_index() / Shared::kWarpsAcross, octet = lane_index() / 4, choice = tile.slots[octet];
+  const int in_tile = warp_index() % Shared::kWarpsAcross * kWarpColumns + octet * kOwnColumns;
+  const int column = tile.column(p, in_tile), first_depth = share * kStep + lane_index() % 4 * 4;
+  const int end = warp_uniform(tile.has_expert) ? p.depth : 0,
+            own_end = tile.has_column(p, in_tile) ? end : 0;
+  const int64_t stride = rhs_width(p);
+  const int scales_across = divide_up<int>(stride, kScaleBlock);
   const Element* lhs = static_cast<const Element*>(p.lhs) + int64_t{choice / p.copies} * p.depth;
-  const Element* rhs[kStrips];
-  bool has_columns[kStrips];
+  const float* scales =
+      p.scale + int64_t{tile.expert} * divide_up(p.depth, kScaleBlock) * scales_across + column / kScaleBlock;
+  const uint8_t* next =
+      static_cast<const uint8_t*>(p.rhs) + (int64_t{tile.expert} * p.depth + first_depth) * stride + column;
+
+  auto start_copies = [&](int stage, int depth) {
 #pragma unroll
-  for (int strip = 0; strip < kStrips; ++strip) {
-    const int in_tile = strip * kStrip + octet * kVector, column = first_column + in_tile % width;
-    rhs[strip] = static_cast<const Element*>(p.rhs) +
-                 (int64_t{expert} * p.depth + warp * kStep + own_depth) * stride + in_tile / width * p.width +
-                 column;
-    has_columns[strip] = column < p.width;
+    for (int i = 0; i < 4; ++i)
+      start_vector_copy(shared.stages[stage][i][threadIdx.x], next + i * stride, depth < own_end);
+    cute::cp_async_fence();
+    next += kStride * stride;
+  };
+  auto load_scale = [&](int depth) {
+    return depth < own_end ? __ldg(scales + unsigned(depth) / kScaleBlock * int64_t{scales_across}) : 0;
+  };
+  auto load_inputs = [&](int depth) {
+    return choice >= 0 && depth < end ? *reinterpret_cast<const uint2*>(lhs + depth) : uint2{};
+  };
+
+  float next_scale = load_scale(first_depth);
+#pragma unroll
+  for (int stage = 0; stage < kStages; ++stage) start_copies(stage, first_depth + stage * kStride);
+  wait_for_previous_kernel<Entry>();
+  uint2 next_inputs = load_inputs(first_depth);
+
+  // The depth is a multiple of kStep, so the threads of a warp leave together.
+  float sums[kOwnColumns / 2][4] = {};
+#pragma unroll 1
+  for (int depth = first_depth, stage = 0; depth < end;
+       depth += kStride, stage = stage + 1 < kStages ? stage + 1 : 0) {
+    const float scale = next_scale;
+    const uint2 inputs = next_inputs;
+    next_scale = load_scale(depth + kStride);
+    next_inputs = load_inputs(depth + kStride);
+    cute::cp_async_wait<kStages - 1>();
+    uint4 weights[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) weights[i] = shared.stages[stage][i][threadIdx.x];
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      const uint4 words{word_of(weights[0], j), word_of(weights[1], j), word_of(weights[2], j),
+                        word_of(weights[3], j)};
+      add_scaled<Element, 0>(sums[2 * j], words, inputs, scale);
+      add_scaled<Element, 2>(sums[2 * j + 1], words, inputs, scale);
+    }
+    start_copies(stage, depth + kStages * kStride);
   }
 
-  float sums[kStrips][4][4] = {};
-  for (int first = warp * kStep; has_expert && first < p.depth; first += kWarps * kSteps * kStep) {
-    uint4 weights[kSteps][kStrips][4];
-    uint2 inputs[kSteps];
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      const int depth = first + step * kWarps * kStep + own_depth;
-#pragma unroll
-      for (int i = 0; i < 4 * kStrips; ++i) {
-        const int strip = i % kStrips, down = i / kStrips;
-        weights[step][strip][down] =
-            load_vector(rhs[strip] + down * stride, has_columns[strip] && depth < p.depth);
-      }
-#pragma unroll
-      for (const Element*& next : rhs) next = jfa::sm80::opaque(next + kWarps * kStep * stride);
-    }
-    wait_for_previous_kernel<Entry>();
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      const int depth = first + step * kWarps * kStep + own_depth;
-      inputs[step] = choice >= 0 && depth < p.depth ? *reinterpret_cast<const uint2*>(lhs + depth) : uint2{};
-    }
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-#pragma unroll
-      for (int strip = 0; strip < kStrips; ++strip)
-        add_step<Element>(sums[strip], weights[step][strip], inputs[step]);
-    }
-  }
-
-#pragma unroll
-  for (int i = 0; i < 16 * kStrips; ++i) {
-    const int strip = i / 16, j = i / 4 % 4, c = i % 4;
-    partial_sums[warp][lane_index() % 4 * 2 + c % 2][strip * kStrip + octet * kVector + 2 * j + c / 2] =
-        sums[strip][j][c];
-  }
-  __syncthreads();
-  wait_for_previous_kernel<Entry>();  // Even with nothing to multiply, it must not end before that one.
-
-  for (int i = threadIdx.x; i < kSlots * width; i += kWarps * kWarpThreads) {
-    const int slot = i / width, in_tile = i % width, column = first_column + in_tile;
-    if (slots[slot] < 0 || column >= p.width) continue;
-    auto preactivation = [&](int half) {
-      float z = 0;
-#pragma unroll
-      for (int each = 0; each < kWarps; ++each) z += partial_sums[each][slot][half * width + in_tile];
-      if (p.bias && has_expert)
-        z += float(static_cast<const Element*>(p.bias)[expert * stride + half * p.width + column]);
-      return z;
-    };
-    float out[1] = {preactivation(0)};
-    grouped::apply_function(p.gating, out);
-    if (p.gating.is_gated) out[0] *= preactivation(1);
-    static_cast<Element*>(p.out)[int64_t{slots[slot]} * p.width + column] = Element(out[0]);
-  }
+  cute::cp_async_wait<0>();
+  __syncthreads();  // The sums take the place of the stages.
+  store_sums(shared.partial_sums[share], in_tile, sums);
+  write_tile<Entry>(p, tile, shared.partial_sums);
 }
 
 template <class Entry>
-cudaError_t launch_decode(const DecodeParams& p, const Plan&, cudaStream_t stream) {
-  for (const bool is_first : {true, false}) {
-    const DecodeProduct& product = is_first ? p.up : p.down;
-    const LaunchShape shape{
-        .ctas = p.num_choices * divide_up(product.width, tile_width(product, Entry::kRow.tile_n)),
-        .threads = kWarps * kWarpThreads,
-        .overlaps_previous = kOverlaps<Entry>,
-    };
-    JFA_RETURN_IF_ERROR(launch(decode_kernel<Entry>, shape, stream, p, is_first));
-  }
-  return cudaSuccess;
+cudaError_t launch_decode_8bit(const DecodeParams& p, const Plan&, cudaStream_t stream) {
+  static_assert(sizeof(Shared8Bit<Entry>) < kMaxSm80SharedBytes);
+  return launch_both<Entry>(decode_8bit_kernel<Entry>, sizeof(Shared8Bit<Entry>), p, stream);
 }
 
 }  // namespace jfa::experts

@@ -5,7 +5,8 @@
     ACTIVATION_GRADIENT:  dgrad, and then the step back through out = row_weights · activation(preactivation)
 
 An index outside the array stands for its last row. Only Hopper's kernels fuse these steps. Elsewhere they
-run in XLA, around the plain products. None of the three has a derivative.
+run in XLA, around the plain products. None of the three has a derivative, and only their portable paths
+take 8 bits.
 """
 
 import functools
@@ -22,7 +23,7 @@ from ..._core.planner import BlockedError
 from ..._core.precision import accumulator_dtype
 from . import cuda, portable, samples
 from .activations import ACTIVATIONS, Activation
-from .operands import AXES, OPERANDS, WGRAD_OPERANDS
+from .operands import AXES, OPERANDS, WGRAD_OPERANDS, factor
 from .primitives import PRODUCT, WGRAD
 
 Function = Callable[..., Arrays]
@@ -51,7 +52,7 @@ def _differentiating_after(product: Function) -> Function:
 
     def run(operands: Arrays, *, activation: Activation, keep_out: bool, **params: Any) -> Arrays:
         z, wide = operands["preactivation"], accumulator_dtype(operands["lhs"].dtype)
-        factors = {name: operands[name] for name in ("lhs", "rhs", "group_sizes")}
+        factors = {name: operands[name] for name in ("lhs", "group_sizes")} | factor(operands, "rhs")
         plain = {"activation": None, "keep_preactivation": False, "transpose_rhs": True, "out_dtype": z.dtype}
         u = product(factors, **plain, **params)["out"].astype(wide)
         weights = operands["row_weights"][..., None] if "row_weights" in operands else 1
