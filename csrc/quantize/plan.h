@@ -25,9 +25,10 @@ inline std::vector<Plan> plan_quantize(const Params& p, DType dtype, Kind kind, 
         if (team < kThreads) plans.push_back({row.name, {{"team", 2 * team}}, gpu.multiprocessors, 0});
       }
       if (kind == Kind::kChunked) {
-        // With no lag a block's CTAs wait for each other, which is safe if there is an SM for each.
+        // With no lag a block's CTAs wait for each other, so they must all fit beside those of any
+        // other such kernels. An SM has room for at least two.
         const int64_t bytes = p.blocks() * sizeof(Tally);
-        if (p.block_chunks() <= gpu.multiprocessors)
+        if (4 * p.block_chunks() <= gpu.multiprocessors)
           plans.push_back({row.name, {{"lag", 0}}, gpu.multiprocessors, bytes});
         plans.push_back({row.name, {{"lag", p.block_chunks()}}, gpu.multiprocessors, bytes});
       }

@@ -22,7 +22,7 @@ class Quantized:
     `quantize` makes one. To wrap the arrays of an FP8 checkpoint, call `Quantized(qvalue, scale)`.
 
     Args:
-        qvalue: The values, as `float8_e4m3fn`.
+        qvalue: The values, as `float8_e4m3fn`. Kernels that widen them to 16 bits may read a NaN as 480.
         scale: float32, with the rank of `qvalue` and an entry for each block. A last block may be short.
         blocks: The block's size along the last axes. It is needed only where a size is no power of two:
             otherwise the shapes tell it, so that 2 scales for 192 values mean blocks of 128.
