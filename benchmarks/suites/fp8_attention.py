@@ -63,11 +63,12 @@ def errors(keys: int, *, value_mean: float = 0, has_planted_key: bool = False) -
     calls = {OURS: (narrow(*wide), None), WIDE: (wide, None), CASTS: (wide, "fp8")}
     found = {}
     for contender, (inputs, quantization) in calls.items():
-        out = np.asarray(attend(*inputs, quantization=quantization), np.float32)[:, 0]
+        # With fewer heads, the decoding kernel would take the call.
+        out = attend(inputs[0].repeat(size(64, 1), 1), *inputs[1:], quantization=quantization)
         q, k, v = (x[:, 0].astype(np.float32) for x in inputs)
         weights = np.exp(q @ k.T * np.float32(dim**-0.5))
         exact = weights @ v / weights.sum(-1, keepdims=True)
-        found[contender] = float(np.linalg.norm(out - exact) / np.linalg.norm(exact))
+        found[contender] = float(np.linalg.norm(np.asarray(out, np.float32)[:, 0] - exact) / np.linalg.norm(exact))
     yield None
     return {"errors": found, "machine": machine()}
 

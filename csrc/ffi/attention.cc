@@ -100,7 +100,7 @@ Problem read_problem(Call& call, bool rows_are_keys, bool is_fp8 = false) {
   checked_count("the number of tiles", p.batch * h * g * (divide_up(std::max(t, s), 64) + 4));
 
   const DType stored = is_fp8 ? DType::kFloat8E4m3fn : p.dtype;
-  p.query = call.required("query", stored, {h, g, t, d});
+  p.query = call.required("query", call["query"].dtype == p.dtype ? p.dtype : stored, {h, g, t, d});
   p.key = call.required("key", stored, {h, s, d});
   p.value = call.required("value", stored, {h, s, e});
   p.scale = call.attribute<float>("scale");
@@ -160,6 +160,7 @@ class Fp8Forward : public Handler {
  public:
   explicit Fp8Forward(Call& call) : params_{read_forward(call, /*is_fp8=*/true)} {
     const Problem& p = params_.problem;
+    if (call["query"].dtype == p.dtype) fail("query must be float8_e4m3fn");
     params_.query_scale = call.optional<float>("query_scale", {p.kv_heads, p.heads_per_kv});
     params_.key_scale = call.optional<float>("key_scale", {p.kv_heads});
     params_.value_scale = call.optional<float>("value_scale", {p.kv_heads});
@@ -175,6 +176,30 @@ class Fp8Forward : public Handler {
 
  private:
   fp8::Params params_;
+};
+
+// 16-bit queries on 8-bit keys and values.
+class Fp8Decoding : public Handler {
+ public:
+  explicit Fp8Decoding(Call& call) : params_(as_decoding(read_forward(call, /*is_fp8=*/true))) {
+    const Problem& p = params_.problem;
+    if (call["query"].dtype != p.dtype) fail("query must have the dtype of out");
+    if (p.scales) fail("scales must be folded into key_scale");
+    params_.cache_dtype = DType::kFloat8E4m3fn;
+    params_.key_scales = {call.optional<float>("key_scale", {p.kv_heads}), p.kv_heads, 1};
+    params_.value_scales = {call.optional<float>("value_scale", {p.kv_heads}), p.kv_heads, 1};
+  }
+
+  std::vector<Plan> plan(Gpu gpu) const override { return fp8::plan_decoding(params_, gpu); }
+
+  void launch(const Plan& plan, void* workspace, Stream stream) const override {
+    DecodeParams params = params_;
+    params.workspace = workspace;
+    launch_plan(params, plan, stream);
+  }
+
+ private:
+  DecodeParams params_;
 };
 
 class Backward : public Handler {
@@ -220,6 +245,7 @@ class Backward : public Handler {
 
 const HandlerRegistration<Forward> forward_registration("jfa_attention_forward");
 const HandlerRegistration<Fp8Forward> fp8_registration("jfa_attention_forward/fp8");
+const HandlerRegistration<Fp8Decoding> fp8_decoding_registration("jfa_attention_forward/fp8_decoding");
 const HandlerRegistration<Backward> backward_registration("jfa_attention_backward");
 
 }  // namespace

@@ -20,7 +20,7 @@ def make_inputs(case):
     """Each head has a size of its own, so that each needs its own scale."""
     inputs = attention_cases.make_inputs(case)
     if "huge_logits" in case.features:
-        return inputs
+        return inputs | {"value": inputs["value"].astype(E4M3).astype(inputs["value"].dtype)}
     rng = np.random.default_rng(0)
     for name in NAMES:
         x = inputs[name].astype(E4M3).astype(np.float32)
@@ -96,8 +96,9 @@ def long_row(kind, keys, dim, queries=128):
 def long_row_error(kind, keys, dim, implementation):
     """The largest relative error of a row."""
     narrow = long_row(kind, keys, dim)
-    out = jfa.dot_product_attention(*narrow, implementation=implementation)
+    # With fewer heads, the decoding kernel would take the call.
+    out = jfa.dot_product_attention(narrow[0].repeat(33, 1), *narrow[1:], implementation=implementation)
     query, key, value = (x[:, 0].astype(np.float32) for x in narrow)
     weights = np.exp(query @ key.T * np.float32(dim**-0.5))
     expected = weights @ value / weights.sum(-1, keepdims=True)
-    return max(map(relative_error, np.asarray(out)[:, 0], expected))
+    return max(map(relative_error, np.asarray(out)[:, -1], expected))

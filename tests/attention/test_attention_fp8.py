@@ -20,6 +20,9 @@ from attention_cases import Case, over_implementations
         Case("zero_scale+negative_offset", 100, 100, 128),
         Case("sharp", 100, 1500, 128, 64),
         Case("huge_logits", 100, 1100, 128),
+        # The decoding kernel takes these two.
+        Case("cache+sinks+soft_cap", 3, 1100, 128, heads=8, key_heads=2),
+        Case("bottom_right+traced_scale", 70, 8200, 128, batch=(1,)),
     ],
 )
 def test_both_passes_give_the_reference(implementation, case):

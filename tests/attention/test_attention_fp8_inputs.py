@@ -143,6 +143,14 @@ def test_16_bit_kernels_serve_what_the_8_bit_ones_lack(pretend, device, dim, opt
     assert record.kernel.startswith(kernel)
 
 
+@pytest.mark.parametrize(("batch", "queries", "keys"), [(64, 1, 512), (1, 256, 65536)])
+def test_few_queries_decode_from_the_8_bit_keys(pretend, batch, queries, keys):
+    pretend(H100)
+    query, key = (jax.ShapeDtypeStruct((batch, n, 4, 128), E4M3) for n in (queries, keys))
+    (record,) = jfa.explain(jfa.dot_product_attention, query, key, key)
+    assert record.kernel.startswith("attention_decode/sm90/bfloat16/d128/cache8")
+
+
 def test_bad_inputs_are_named():
     query, key, value = wide = draw(length=4, dim=8)
     narrow = [x.astype(E4M3) for x in wide]

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from ... import _core
-from ..._core import Arrays, DType, Launch, Table
+from ..._core import Arrays, DType, Launch, Site, Table
 from ..._core.autodiff import Types
 from ..._core.planner import BlockedError
 from . import cuda, fp8_inputs, portable, primitives, samples
@@ -22,11 +23,13 @@ _SCALES = [
     Row("key_scale", "", DType.ACCUMULATOR),
     Row("value_scale", "", DType.ACCUMULATOR),
 ]
-_HANDLER = _core.Handler("jfa_attention_forward/fp8", cuda.MEMORY_ORDER)
+_FORWARD = _core.Handler("jfa_attention_forward/fp8", cuda.MEMORY_ORDER)
+_DECODING = _core.Handler("jfa_attention_forward/fp8_decoding", cuda.MEMORY_ORDER)
 
-# The FP8 kernels have tiles of one head's queries, and take as long on narrower heads as at dimension 128.
-_FEWEST_QUERIES = 65
-_NARROWEST_HEAD = 65
+# A tile of the FP8 kernel is at least 128 queries of one head, with dimension 128.
+_FEW_QUERIES = 64
+_NARROW_HEAD = 64
+_FEW_ROWS = 4096  # Over all heads. Their tiles would leave three quarters of an H100 idle.
 
 
 def attend(arrays: Arrays, with_lse: bool, **params: Any) -> Arrays:
@@ -50,24 +53,41 @@ def _dequantizing(wide_forward: Callable[..., Arrays]) -> Callable[..., Arrays]:
     return narrow_forward
 
 
-def _on_kernels(arrays: Arrays, **params: Any) -> Arrays:
-    """The 16-bit kernels serve what no FP8 kernel does, and the shapes on which they are faster."""
+def _on_kernels(arrays: Arrays, *, site: Site, **params: Any) -> Arrays:
+    """The 16-bit kernels serve what no 8-bit kernel does, and the shapes on which they are faster."""
     *_, queries, dim = arrays["query"].shape
-    if queries >= _FEWEST_QUERIES and max(dim, arrays["value"].shape[-1]) >= _NARROWEST_HEAD:
-        with contextlib.suppress(BlockedError):
-            return _call_handler(arrays, **params)
+    with contextlib.suppress(BlockedError):
+        if _is_decoding(arrays, site):
+            return _call(_DECODING, "key", fp8_inputs.dequantize(arrays, params["dtype"], ["query"]), **params)
+    with contextlib.suppress(BlockedError):
+        if queries > _FEW_QUERIES and max(dim, arrays["value"].shape[-1]) > _NARROW_HEAD:
+            return _call(_FORWARD, "query", arrays, **params)
     assert primitives.forward.kernel is not None
-    return _dequantizing(primitives.forward.kernel)(arrays, **params)
+    return _dequantizing(primitives.forward.kernel)(arrays, site=site, **params)
 
 
-def _call_handler(arrays: Arrays, *, launch: Launch, options: Options, dtype: jnp.dtype, **_: Any) -> Arrays:
+def _is_decoding(arrays: Arrays, site: Site) -> bool:
+    """Whether the queries are few beside the keys, and too few to fill the FP8 kernel's tiles or the GPU."""
+    (*heads, queries, _), keys = arrays["query"].shape, arrays["key"].shape[-2]
+    if queries <= _FEW_QUERIES:
+        return keys >= 8 * _FEW_QUERIES
+    if any(map(jax.export.is_symbolic_dim, heads)):
+        return False
+    rows_on_device = math.prod(heads) * queries // (math.prod(site.shards) * site.auto_devices)
+    return rows_on_device <= _FEW_ROWS and keys >= 2 * _FEW_ROWS
+
+
+def _call(
+    handler: _core.Handler, scaled: str, arrays: Arrays, *, launch: Launch, options: Options, dtype: Any, **_: Any
+) -> Arrays:
+    """A traced scale joins that of the array named `scaled`."""
     scales = {row.name: arrays[row.name] for row in _SCALES if row.name in arrays}
     operands = {name: x for name, x in arrays.items() if name not in scales}
-    if "scales" in operands:  # A traced scale joins the query's.
-        factor = operands.pop("scales")[..., None] / options.scale
-        per_head = scales.get("query_scale", jnp.ones(arrays["query"].shape[:-2], jnp.float32))
-        scales["query_scale"] = per_head * factor
-    return cuda.call_forward(_HANDLER, operands, scales, launch=launch, options=options, dtype=dtype)
+    if "scales" in operands:
+        own = scales.get(f"{scaled}_scale", jnp.ones(arrays[scaled].shape[:-2], jnp.float32))
+        factor = operands.pop("scales") / options.scale
+        scales[f"{scaled}_scale"] = own * jnp.expand_dims(factor, range(factor.ndim, own.ndim))
+    return cuda.call_forward(handler, operands, scales, launch=launch, options=options, dtype=dtype)
 
 
 def _result_types(arrays: Types, *, dtype: jnp.dtype, **params: Any) -> Types:

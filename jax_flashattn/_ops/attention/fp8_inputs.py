@@ -3,6 +3,7 @@
 Each may come with a scale for every batch row and head, the operand <name>_scale.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -44,10 +45,10 @@ def lay_out_scales(scales: Arrays, arrays: Arrays) -> Arrays:
     return laid_out
 
 
-def dequantize(arrays: Arrays, dtype: DTypeLike) -> Arrays:
-    """The operands of the same problem with query, key and value in `dtype`."""
+def dequantize(arrays: Arrays, dtype: DTypeLike, names: Sequence[str] = NAMES) -> Arrays:
+    """The operands of the same problem with the arrays of `names` in `dtype`."""
     wide, largest = dict(arrays), jnp.finfo(dtype).max.astype("float32")
-    for name in NAMES:
+    for name in names:
         x = arrays[name].astype(jnp.float32)
         if f"{name}_scale" in wide:
             x *= wide.pop(f"{name}_scale")[..., None, None]
