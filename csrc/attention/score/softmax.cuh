@@ -50,8 +50,8 @@ struct PerRow {
 // blocks then need no shuffles and no correction of the output.
 //
 // `Logits` says that scores are finished logits. The scale of any others folds into the exponent's one
-// multiply-add. `InFp8` says that the weights will be rounded to e4m3.
-template <bool Logits, int InFp8 = false>
+// multiply-add.
+template <bool Logits>
 class OnlineSoftmax {
  public:
   OnlineSoftmax() = default;
@@ -110,8 +110,7 @@ class OnlineSoftmax {
     PerRow correction;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      float logit = __fmul_rn(quad_max(highest.values[r]), scale_);
-      if (InFp8 && fabsf(logit) < kMaxLiftedLogit) logit -= kLiftBits / kLog2E;
+      const float logit = __fmul_rn(quad_max(highest.values[r]), scale_);
       const float new_max = logit > row_max_[r] ? logit : row_max_[r];
       correction.values[r] = fast_exp2((row_max_[r] - new_max) * kLog2E);
       row_max_[r] = new_max;
@@ -131,21 +130,15 @@ class OnlineSoftmax {
 
   // Turns scores into weights. Left to itself, ptxas starts with all the multiply-adds, while the exponential
   // units idle. `Paced` makes each few of them depend on an earlier sum, which spreads them among the
-  // exponentials. `Begin` and `End` choose among this thread's columns.
-  template <bool Paced = false, int Begin = 0, int End = INT32_MAX, int Poly = 0, int Columns>
+  // exponentials.
+  template <bool Paced = false, int Columns>
   __device__ __forceinline__ void exponentiate(Fragment<Columns>& scores) {
     constexpr int kLag = 4;
     const float to_log2 = scale_ * kLog2E;
     float addends[2] = {-shift(0), -shift(1)}, next[2] = {addends[0], addends[1]};
     scores.for_each([&](float& score, int r, int c) {
-      if (c < Begin || c >= End) return;
-      if (Paced && c >= Begin + kLag && c % kLag == 0)
-        addends[r] = next[r], next[r] = fmaf(row_sum_[r], 0, next[r]);
-      score = fmaf(score, to_log2, addends[r]);
-      if (Poly && c % (Poly ? Poly : 1) == 1) {
-        const float x = fmaxf(score, -127.f), t = x + 12582912.f, f = x - (t - 12582912.f);
-        score = __int_as_float(__float_as_int(fmaf(fmaf(0.2399f, f, 0.7029f), f, 1.f)) + (__float_as_int(t) << 23));
-      } else score = fast_exp2(score);
+      if (Paced && c >= kLag && c % kLag == 0) addends[r] = next[r], next[r] = fmaf(row_sum_[r], 0, next[r]);
+      score = fast_exp2(fmaf(score, to_log2, addends[r]));
       row_sum_[r] += score;  // Of this thread's columns; finish() sums over the quad.
     });
   }
@@ -166,9 +159,7 @@ class OnlineSoftmax {
 
  private:
   // Weights stay below 16, well inside float16. A smaller margin rounds fewer leading weights, but is slower.
-  // e4m3 reaches from 2^-9 to 2^8.8, so there a new row max is set to give its logit a weight of 2^kLiftBits.
-  static constexpr float kMarginBits = InFp8 == 2 ? 0.8f : InFp8 ? 8.8f : 4, kLiftBits = InFp8 == 2 ? -2 : 6;
-  static constexpr float kMaxLiftedLogit = 1e6f;  // Beyond it, float32 could round the lift past the margin.
+  static constexpr int kMarginBits = 4;
 
   // Whether a row needs its max subtracted first. One that has seen nothing yet has nothing to subtract
   // it from, but cannot be told from one whose logits are all the lowest float, as a bias may make them.

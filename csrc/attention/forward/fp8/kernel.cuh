@@ -10,13 +10,12 @@
 //   ping-pong[c]        consumer c - 1             consumer c        (a named barrier)
 #pragma once
 
-#include <cute/arch/copy_sm75.hpp>
-
 #include "arch/sm90/ping_pong.cuh"
 #include "attention/forward/config.cuh"
 #include "attention/forward/epilogue.cuh"
 #include "attention/forward/fp8/carried_rows.cuh"
 #include "attention/forward/fp8/loads.cuh"
+#include "attention/forward/fp8/softmax.cuh"
 #include "attention/score/mask.cuh"
 
 namespace jfa::attention::fp8 {
@@ -45,17 +44,12 @@ class Forward {
   static constexpr int kKeyDim = Config::kKeyDim, kValueDim = Config::kValueDim;
   static constexpr int kKeys = Config::kBlockKeys, kStages = Entry::kRow.stages;
   static constexpr int kRunBlocks = blocks_in_run(Entry::kRow) * (Entry::kRow.warps & 32 ? 16 : 1);
-  static constexpr bool kHolds = Entry::kRow.warps & 8;
-  static constexpr int kPoly = Entry::kRow.warps & 16 ? 4 : 0;
+  static constexpr bool kEarly = Entry::kRow.warps & 1, kLooksAhead = Entry::kRow.warps & 2;
   using Turns = PingPong<Entry::kRow.warps & 64 ? 1 : Config::kTileQueries / 64>;
-  static constexpr bool kTrick = Entry::kRow.warps & 128;
-  using Softmax = OnlineSoftmax</*Logits=*/false, /*InFp8=*/1 + kTrick>;
   static_assert(kStages >= 2, "A step holds its own keys and the values of the step before.");
   static_assert(sizeof(SweptRows<kValueDim>) == swept_bytes(Entry::kRow));
-  static constexpr int kEarly = Entry::kRow.warps % 4 * kKeys / 8;
 
  public:
-  static constexpr bool kSw = Entry::kRow.warps & 4;
   static constexpr int kConsumers = Config::kTileQueries / kWgmmaRows, kWarps = kConsumers * kWarpgroupWarps;
   static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 24;
 
@@ -69,7 +63,7 @@ class Forward {
   struct Shared {
     SharedMatrix8<kWgmmaRows, kKeyDim> queries[kConsumers];
     SharedMatrix8<kKeys, kKeyDim> keys[kStages];
-    TurnedValues<kKeys, kValueDim, kSw> values[kStages];
+    TurnedValues<kKeys, kValueDim> values[kStages];
     union {  // A tile's output is written after its last merge.
       CarriedRows<kValueDim> carried;
       StagedRowWriter writer;
@@ -139,7 +133,7 @@ class Forward {
 
  private:
   __device__ Forward(const Arguments& args, Shared& shared, int warp)
-      : args_(args), shared_(shared), warp_(warp), consumer_(warp / kWarpgroupWarps), softmax_(1) {}
+      : args_(args), shared_(shared), warp_(warp), consumer_(warp / kWarpgroupWarps) {}
 
   __device__ __forceinline__ void run() {
     Turns::begin(consumer_);
@@ -149,23 +143,12 @@ class Forward {
       first_key_ = warp_uniform(tile.columns_end);
       unmasked_ = warp_uniform(tile.unmasked[consumer_]);
       shared_.query_pipelines[consumer_].wait(tile_);
-      if constexpr (kHolds) {
-        const unsigned lane = fresh_lane_index(), signs = tile.negates_queries ? 0x80808080 : 0;
-#pragma unroll
-        for (int k = 0; k < kKeyDim / 32; ++k) {
-          uint32_t* w = queries_.words + 4 * k;
-          cute::SM75_U32x4_LDSM_N::copy(*reinterpret_cast<cute::uint128_t*>(shared_.queries[consumer_].vector(warp_ % 4 * 16 + lane % 16, 32 * k + lane / 16 * 16)), w[0], w[1], w[2], w[3]);
-        }
-        for (uint32_t& word : queries_.words) word ^= signs;
-        fence_operand(queries_);
-        shared_.query_pipelines[consumer_].release(tile_);
-        __syncwarp();
-      } else if (tile.negates_queries) negate_rows(shared_.queries[consumer_], warp_ % kWarpgroupWarps);
+      if (tile.negates_queries) negate_rows(shared_.queries[consumer_], warp_ % kWarpgroupWarps);
       bool starts_tile = true;
       do {
         const int blocks_after_run = max(blocks_left_ - kRunBlocks, 0);
-        take_step<true>(starts_tile);
-        while (blocks_left_ > blocks_after_run) take_step<false>();
+        start_run(starts_tile);
+        while (blocks_left_ > blocks_after_run) continue_run();
         starts_tile = false;
       } while (blocks_left_ > 0);
     }
@@ -177,55 +160,72 @@ class Forward {
     Turns::end(consumer_);
   }
 
-  template <bool StartsRun>
-  __device__ __forceinline__ void take_step(bool starts_tile = false) {
-    const bool has_previous = !StartsRun || step_ > 0;
-    --blocks_left_;
-    first_key_ -= kKeys;
-
+  __device__ __forceinline__ void start_run(bool starts_tile) {
+    const bool has_previous = step_ > 0;
     Fragment<kKeys> scores;
     shared_.key_pipeline.wait(step_);
-    Turns::wait(consumer_);
-    if constexpr (kHolds) issue_wgmma(scores, queries_, shared_.keys[shared_.key_pipeline.stage(step_)].rows());
-    else issue_wgmma(scores, shared_.queries[consumer_].rows(), shared_.keys[shared_.key_pipeline.stage(step_)].rows());
-    issue_weighted_values(has_previous);
-    Turns::signal(consumer_);
+    issue_products(scores, has_previous);
+    const RowTotals previous_run{softmax_.finish(0), softmax_.finish(1)};
+    softmax_.start(shared_.tiles[tile_].logit_scale);
+    wait_for_visible(scores);
+    softmax_.raise_max(scores);
 
-    RowTotals previous_run;
-    if constexpr (StartsRun) {
-      previous_run = {softmax_.finish(0), softmax_.finish(1)};
-      softmax_ = Softmax(shared_.tiles[tile_].logit_scale);
-      softmax_.reset(0, -INFINITY);
-      softmax_.reset(1, -INFINITY);
+    wait_wgmma<0>(out_, weights_);
+    if (has_previous) shared_.value_pipeline.release(step_ - 1);
+    softmax_.weigh(scores, weights_);
+    if (has_previous) end_run(previous_run, starts_tile);
+    out_holds_sum_ = false;
+    ++step_;
+  }
+
+  __device__ __forceinline__ void continue_run() {
+    Fragment<kKeys> scores;
+    if (!kLooksAhead) shared_.key_pipeline.wait(step_);
+    issue_products(scores, /*has_values=*/true);
+    wait_for_visible(scores);
+
+    bool fits;
+    if constexpr (kEarly) {
+      PackedFragment8<kKeys> next;
+      fits = softmax_.try_to_weigh(scores, next);
+      fence_operand(next);
+      shared_.value_pipeline.wait(step_ - 1);
+      wait_wgmma<0>(out_, weights_);
+      shared_.value_pipeline.release(step_ - 1);
+      weights_ = next;
+    } else {
+      wait_wgmma<0>(out_, weights_);
+      shared_.value_pipeline.release(step_ - 1);
+      fits = softmax_.try_to_weigh(scores, weights_);
     }
+    if (__builtin_expect(!fits, 0)) {
+      const PerRow correction = softmax_.raise_max(scores);
+      out_.for_each([&](float& sum, int r, int) { sum *= correction.values[r]; });
+      softmax_.weigh(scores, weights_);
+    }
+    out_holds_sum_ = true;
+    ++step_;
+  }
+
+  __device__ __forceinline__ void issue_products(Fragment<kKeys>& scores, bool has_values) {
+    --blocks_left_;
+    first_key_ -= kKeys;
+    Turns::wait(consumer_);
+    issue_wgmma(scores, shared_.queries[consumer_].rows(), shared_.keys[shared_.key_pipeline.stage(step_)].rows());
+    issue_weighted_values(has_values);
+    Turns::signal(consumer_);
+  }
+
+  // Waits for the scores, and hides those that are not visible.
+  __device__ __forceinline__ void wait_for_visible(Fragment<kKeys>& scores) {
     const Edges edges{!unmasked_.contains({first_key_, first_key_ + kKeys}), false};
     Visibility<kKeys> visible;
-    if (edges.any()) visible = Visibility<kKeys>(rows(tile_).block(first_key_), edges);
-    const bool ignores_negative = !StartsRun && softmax_.ignores_negative_scores();
-
+    if (__builtin_expect(edges.any(), 0)) visible = Visibility<kKeys>(rows(tile_).block(first_key_), edges);
+    if (kLooksAhead && blocks_left_ > 0) shared_.key_pipeline.wait(step_ + 1);
     wait_wgmma<1>(scores);
     shared_.key_pipeline.release(step_);
-    if (!kHolds && blocks_left_ == 0) shared_.query_pipelines[consumer_].release(tile_);
-    if (edges.any()) visible.apply(scores);
-    const PerRow highest = Entry::kRow.warps & 256 && !StartsRun ? PerRow{scores(0,0), scores(1,0)} : ignores_negative ? softmax_.highest_if_positive(scores) : softmax_.highest(scores);
-    const bool rescale = StartsRun || softmax_.needs_rescale(highest);
-
-    PerRow correction;
-    if (rescale) correction = softmax_.update_max(highest, scores);
-    if constexpr (kEarly > 0) {
-      softmax_.template exponentiate</*Paced=*/true, 0, kEarly, kPoly>(scores);
-      fence_operand(scores);
-      if (has_previous) shared_.value_pipeline.wait(step_ - 1);
-    }
-    wait_wgmma<0>(out_, weights_);
-    if (!StartsRun && rescale) out_.for_each([&](float& sum, int r, int) { sum *= correction.values[r]; });
-    if (has_previous) shared_.value_pipeline.release(step_ - 1);
-    softmax_.template exponentiate</*Paced=*/true, kEarly, INT32_MAX, kPoly>(scores);
-    pack_weights<kTrick>(weights_, scores);
-
-    if (StartsRun && has_previous) end_run(previous_run, starts_tile);
-    out_holds_sum_ = !StartsRun;
-    ++step_;
+    if (__builtin_expect(blocks_left_ == 0, 0)) shared_.query_pipelines[consumer_].release(tile_);
+    if (__builtin_expect(edges.any(), 0)) visible.apply(scores);
   }
 
   // The very first step has no values yet. It multiplies whatever is in their stage, and the next step
@@ -245,8 +245,7 @@ class Forward {
       auto* swept = reinterpret_cast<SweptRows<kValueDim>*>(args_.workspace.swept_rows);
       carried.merge_with(swept[blockIdx.x * kWarps + warp_], /*is_first=*/run == kSweepRuns);
     }
-    constexpr float kUnit = kTrick ? 1.f / 256 : 1;
-    PerRow to_means{kUnit * totals.inverse_sum(0), kUnit * totals.inverse_sum(1)};
+    PerRow to_means{totals.inverse_sum(0), totals.inverse_sum(1)};
     if (ends_tile) {
       if (run > 0) carried.merge_into(out_, to_means, totals);
       store_tile(tile_ - 1, to_means, totals);
@@ -285,8 +284,7 @@ class Forward {
   int blocks_left_, first_key_;
   Range unmasked_;
 
-  PackedFragment8<kKeyDim> queries_;
-  Softmax softmax_;
+  Softmax<kKeys> softmax_;
   PackedFragment8<kKeys> weights_{};  // Of the previous step.
   Fragment<kValueDim> out_{};
   bool out_holds_sum_ = false;

@@ -23,7 +23,7 @@ cudaError_t launch_forward(const Params& params, const Plan& plan, cudaStream_t 
   JFA_RETURN_IF_ERROR(launch_find_segment_ranges(p, args.schedule, args.workspace, stream));
   JFA_RETURN_IF_ERROR(launch_list_blocks<Config>(args.params.problem, args.schedule, args.workspace,
                                                  plan.multiprocessors, true, stream));
-  JFA_RETURN_IF_ERROR(launch_turn_values<Config::kBlockKeys, Config::kValueDim, Kernel::kSw>(p, args.workspace, stream));
+  JFA_RETURN_IF_ERROR(launch_turn_values<Config::kBlockKeys, Config::kValueDim>(p, args.workspace, stream));
   return launch_attention<Kernel>(args, plan.multiprocessors, /*overlaps_previous=*/true, stream);
 }
 

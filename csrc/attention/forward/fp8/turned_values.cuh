@@ -4,7 +4,6 @@
 
 #include <cutlass/arch/grid_dependency_control.h>
 
-#include "arch/float8.cuh"
 #include "arch/sm90/wgmma8.cuh"
 #include "attention/forward/fp8/params.h"
 #include "runtime/launch.h"
@@ -15,7 +14,7 @@ namespace jfa::attention::fp8 {
 // whose scores thread t of a quad has, so that the weights are packed with no shuffle.
 constexpr int kGroupKeys = 16;
 
-template <int Keys, int Dim, bool Sw = false>
+template <int Keys, int Dim>
 struct alignas(1024) TurnedValues {
   uint4 vectors[Keys / kGroupKeys][Dim];
 
@@ -23,25 +22,14 @@ struct alignas(1024) TurnedValues {
   __device__ uint64_t descriptor(int k) const {
     constexpr uint64_t kToNextGroup = Dim, kToNextEightChannels = 8;  // In vectors.
     const uint32_t first = (cute::cast_smem_ptr_to_uint(this) & 0x3ffff) / sizeof(uint4);
-    if (Sw) return jfa::sm90::SharedOperand8<Dim, Keys>{first}.descriptor(k);
-    return kToNextEightChannels << 32 | kToNextGroup << 16 | (first + 2 * k * Dim);
+    return kToNextEightChannels << 32 | (uint32_t{kToNextGroup << 16} + first + 2 * k * Dim);
   }
 };
 
-template <bool Trick, int Keys>
-__device__ __forceinline__ void pack_weights(jfa::sm90::PackedFragment8<Keys>& to, const Fragment<Keys>& from) {
-#pragma unroll
-  for (int word = 0; word < Keys / 8; ++word) {
-    const int r = word % 2, c = word / 2 * 4;
-    auto pair = [&](int c) { return pack_pair<cutlass::half_t>(from(r, c), from(r, c + 1)) * 2 + 0x00800080; };
-    to.words[word] = Trick ? __byte_perm(pair(c), pair(c + 2), 0x7531) : e4m3::pack(from(r, c), from(r, c + 1), from(r, c + 2), from(r, c + 3));
-  }
-}
-
 // Issues out = weights values, or adds that.
-template <int Keys, int Dim, bool Sw>
+template <int Keys, int Dim>
 __device__ __forceinline__ void issue_wgmma(Fragment<Dim>& out, jfa::sm90::PackedFragment8<Keys>& weights,
-                                            const TurnedValues<Keys, Dim, Sw>& values, bool accumulate) {
+                                            const TurnedValues<Keys, Dim>& values, bool accumulate) {
   using namespace jfa::sm90;
   fence_operand(weights);
   fence_operand(out);
@@ -67,7 +55,7 @@ constexpr int kTurnWarps = 8, kTurnChannels = 128;
 
 // A warp turns 128 channels of one group, and a quad 16 of them. Warps go in the order of `value`. Keys that
 // no query sees become 0, since they may hold NaN. It also zeroes the main kernel's counter of tiles.
-template <int Keys, int Dim, bool Sw>
+template <int Keys, int Dim>
 __global__ void __launch_bounds__(kTurnWarps* kWarpThreads)
     turn_values(const __grid_constant__ Problem problem, const __grid_constant__ Workspace workspace) {
   cutlass::arch::launch_dependent_grids();
@@ -95,21 +83,17 @@ __global__ void __launch_bounds__(kTurnWarps* kWarpThreads)
   }
   uint4* to = reinterpret_cast<uint4*>(workspace.turned_values) +
               ((int64_t{batch} * problem.kv_heads + head) * groups + group) * Dim + channel + t;
-  auto store = [&](int i, uint4 v) {
-    if (Sw) { const int c = channel + t + 4 * i; (to - group % 8 * Dim - channel - t)[c * 8 + (group % 8 ^ c % 8)] = v; }
-    else to[4 * i] = v;
-  };
-  store(0, quad_transpose(transpose_bytes(rows[0].x, rows[1].x, rows[2].x, rows[3].x)));
-  store(1, quad_transpose(transpose_bytes(rows[0].y, rows[1].y, rows[2].y, rows[3].y)));
-  store(2, quad_transpose(transpose_bytes(rows[0].z, rows[1].z, rows[2].z, rows[3].z)));
-  store(3, quad_transpose(transpose_bytes(rows[0].w, rows[1].w, rows[2].w, rows[3].w)));
+  to[0] = quad_transpose(transpose_bytes(rows[0].x, rows[1].x, rows[2].x, rows[3].x));
+  to[4] = quad_transpose(transpose_bytes(rows[0].y, rows[1].y, rows[2].y, rows[3].y));
+  to[8] = quad_transpose(transpose_bytes(rows[0].z, rows[1].z, rows[2].z, rows[3].z));
+  to[12] = quad_transpose(transpose_bytes(rows[0].w, rows[1].w, rows[2].w, rows[3].w));
 }
 
-template <int Keys, int Dim, bool Sw>
+template <int Keys, int Dim>
 cudaError_t launch_turn_values(const Problem& p, const Workspace& workspace, cudaStream_t stream) {
   const int64_t warps =
       int64_t{p.batch} * p.kv_heads * workspace.key_blocks * (Keys / kGroupKeys) * (Dim / kTurnChannels);
-  return launch(turn_values<Keys, Dim, Sw>, {int(divide_up(warps, kTurnWarps)), kTurnWarps * kWarpThreads}, stream, p,
+  return launch(turn_values<Keys, Dim>, {int(divide_up(warps, kTurnWarps)), kTurnWarps * kWarpThreads}, stream, p,
                 workspace);
 }
 
