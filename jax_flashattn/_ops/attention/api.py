@@ -63,8 +63,9 @@ def dot_product_attention(
     Gradients flow to query, key, value, bias, relative_bias, sinks and scale.
 
     Query, key and value may all be `float8_e4m3fn`, as arrays or as `Quantized` with a scale for each batch
-    row and head. The forward pass then runs in FP8 on Hopper, and the output is bfloat16. The gradient is
-    that of the 16-bit call on the dequantised inputs.
+    row and head. The output is then bfloat16, and the gradient that of the 16-bit call on the dequantised
+    inputs. On Hopper the forward pass runs in FP8, at head dimensions from 80 to 256. A `mask`, a bias of
+    any kind, a soft cap or dropout makes it dequantise the inputs for the 16-bit kernels, as other GPUs do.
 
     Args:
         query: [..., T, H, D], with any number of batch axes.

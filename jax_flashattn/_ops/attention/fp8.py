@@ -30,6 +30,7 @@ _DECODING = _core.Handler("jfa_attention_forward/fp8_decoding", cuda.MEMORY_ORDE
 _FEW_QUERIES = 64
 _NARROW_HEAD = 64
 _FEW_ROWS = 4096  # Over all heads. Their tiles would leave three quarters of an H100 idle.
+_MOST_DECODED_ROWS = 512  # Of a KV head. Beside 8-bit keys, every 64 rows widen them anew.
 
 
 def attend(arrays: Arrays, with_lse: bool, **params: Any) -> Arrays:
@@ -55,12 +56,13 @@ def _dequantizing(wide_forward: Callable[..., Arrays]) -> Callable[..., Arrays]:
 
 def _on_kernels(arrays: Arrays, *, site: Site, **params: Any) -> Arrays:
     """The 16-bit kernels serve what no 8-bit kernel does, and the shapes on which they are faster."""
-    *_, queries, dim = arrays["query"].shape
+    *_, heads_per_kv, queries, dim = arrays["query"].shape
     with contextlib.suppress(BlockedError):
         if _is_decoding(arrays, site):
-            return _call(_DECODING, "key", fp8_inputs.dequantize(arrays, params["dtype"], ["query"]), **params)
-    with contextlib.suppress(BlockedError):
-        if queries > _FEW_QUERIES and max(dim, arrays["value"].shape[-1]) > _NARROW_HEAD:
+            if heads_per_kv * queries <= _MOST_DECODED_ROWS:
+                with_wide_query = fp8_inputs.dequantize(arrays, params["dtype"], ["query"])
+                return _call(_DECODING, "key", with_wide_query, **params)
+        elif queries > _FEW_QUERIES and max(dim, arrays["value"].shape[-1]) > _NARROW_HEAD:
             return _call(_FORWARD, "query", arrays, **params)
     assert primitives.forward.kernel is not None
     return _dequantizing(primitives.forward.kernel)(arrays, site=site, **params)
