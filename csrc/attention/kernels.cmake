@@ -44,7 +44,7 @@ kernel_table(attention_forward sm90 ROW attention::ForwardRow HEADER attention/f
 # Decoding. decode/params.h explains the columns. The stages take all the shared memory that the queries leave, since
 # the bytes in flight set the speed. Beside an 8-bit cache, the widener takes the second consumer's place.
 kernel_table(attention_decode sm90 ROW attention::DecodeRow HEADER attention/decode/sm90/kernel.cuh
-  LAUNCH attention::sm90::launch_decode OPTIONS ${options} FILE all
+  LAUNCH attention::sm90::launch_decode OPTIONS ${options} FILE decode
   NAME d@dims@/cache@cache_bits@_@tile_rows@x@block_keys@_v@variant@ ROWS
   "dtype   cache_bits  key_dim  value_dim  tile_rows  block_keys  stages  narrow_stages variant"
   "16-bit  16           64       64        128        128         12      0 0"
@@ -91,7 +91,7 @@ kernel_table(attention_backward sm90 ROW attention::BackwardRow HEADER attention
 
 # The widest heads, for any number of queries. A stage holds 256 columns of a block.
 kernel_table(attention_wide sm90 ROW attention::DecodeRow HEADER attention/wide/kernel.cuh
-  LAUNCH attention::wide::launch_wide OPTIONS ${options} FILE all
+  LAUNCH attention::wide::launch_wide OPTIONS ${options} FILE decode
   NAME d@dims@/cache@cache_bits@ ROWS
   "dtype   cache_bits  key_dim  value_dim  tile_rows  block_keys  stages  values_in_keys"
   "16-bit  16          512      512        64         64          5       false"
@@ -126,7 +126,7 @@ kernel_table(attention_backward sm80 ROW attention::BackwardRow HEADER attention
 
 # The forward pass in FP8.
 kernel_table(attention_fp8 sm90 ROW attention::ForwardRow HEADER attention/forward/fp8/launch.cuh
-  LAUNCH attention::fp8::launch_forward OPTIONS ${options} FILE all
+  LAUNCH attention::fp8::launch_forward OPTIONS ${options} FILE fp8
   NAME d@dims@/@tile_queries@x@block_keys@w@warps@ ROWS
   "dtype   kind  features  key_dim  value_dim  tile_queries  block_keys  stages  speed  from_keys warps"
   "16-bit  fp8   plain      128      128        192           96         4       100      0  2"

@@ -39,5 +39,5 @@ set(decode_8bit_rows
   "16-bit  8            256     4")
 foreach(family IN ITEMS sm90 sm80)
   kernel_table(experts_decode_8bit ${family} ROW experts::DecodeRow HEADER experts/decode_8bit.cuh
-    LAUNCH experts::launch_decode_8bit FILE all NAME n@tile_n@_@stages@ ROWS ${decode_8bit_rows})
+    LAUNCH experts::launch_decode_8bit NAME n@tile_n@_@stages@ ROWS ${decode_8bit_rows})
 endforeach()

@@ -12,5 +12,5 @@ set(quantize_rows
   "float32  transposing  8")
 foreach(family IN ITEMS sm90 sm80)
   kernel_table(quantize ${family} ROW quantize::Row HEADER quantize/kernels.cuh
-    LAUNCH quantize::launch_quantize FILE all NAME @kind@_@thread_runs@ ROWS ${quantize_rows})
+    LAUNCH quantize::launch_quantize NAME @kind@_@thread_runs@ ROWS ${quantize_rows})
 endforeach()
