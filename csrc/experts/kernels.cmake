@@ -28,7 +28,7 @@ set(decode_rows
   "16-bit  16           128")
 kernel_table(experts_decode sm90 ROW experts::DecodeRow HEADER experts/decode.cuh
   LAUNCH experts::launch_decode NAME n@tile_n@ ROWS ${decode_rows})
-kernel_table(experts_decode sm80 ROW experts::DecodeRow HEADER experts/decode.cuh FILE decode
+kernel_table(experts_decode sm80 ROW experts::DecodeRow HEADER experts/decode.cuh
   LAUNCH experts::launch_decode NAME n@tile_n@ ROWS ${decode_rows})
 
 set(decode_8bit_rows
