@@ -45,17 +45,14 @@ kernel_table(attention_forward sm90 ROW attention::ForwardRow HEADER attention/f
 # the bytes in flight set the speed. Beside an 8-bit cache, the widener takes the second consumer's place.
 kernel_table(attention_decode sm90 ROW attention::DecodeRow HEADER attention/decode/sm90/kernel.cuh
   LAUNCH attention::sm90::launch_decode OPTIONS ${options} FILE all
-  NAME d@dims@/cache@cache_bits@_@tile_rows@x@block_keys@_v@variant@ ROWS
-  "dtype   cache_bits  key_dim  value_dim  tile_rows  block_keys  stages  narrow_stages variant"
-  "16-bit  16           64       64        128        128         12      0 0"
-  "16-bit  16          128      128        128        128          6      0 0"
-  "16-bit  16          128      128        128        128          6      0 2"
-  "16-bit  16          256      256        128         64          5      0 0"
-  "16-bit   8           64       64         64        128          4      9 0"
-  "16-bit   8          128      128         64        128          3      7 0"
-  "16-bit   8          128      128         64        128          3      7 1"
-  "16-bit   8          128      128         64        128          4      5 4"
-  "16-bit   8          256      256         64         64          3      6 0")
+  NAME d@dims@/cache@cache_bits@_@tile_rows@x@block_keys@ ROWS
+  "dtype   cache_bits  key_dim  value_dim  tile_rows  block_keys  stages  narrow_stages"
+  "16-bit  16           64       64        128        128         12      0"
+  "16-bit  16          128      128        128        128          6      0"
+  "16-bit  16          256      256        128         64          5      0"
+  "16-bit   8           64       64         64        128          4      9"
+  "16-bit   8          128      128         64        128          4      5"
+  "16-bit   8          256      256         64         64          4      4")
 
 # The dK and dV kernel of a two-kernel row has the registers and shared memory that dQ takes in a fused one. At
 # 192 and 128, dK and dV leave no registers for dQ, so there is no fused row.

@@ -19,8 +19,9 @@ DENSE = [
     Case("key_lengths", 1, 900, 64, heads=71),
     # Tiles begin and end in the middle of a query's heads.
     Case("cache+sharp", 50, 1300, 128, heads=7),
-    Case("cache+soft_cap+sinks", 23, 700, 256, heads=3),
-    Case("window+offsets+query_lengths+key_lengths", 70, 600, 72, 40),
+    Case("cache+soft_cap+sinks", 23, 2100, 256, heads=3),
+    Case("traced_window+offsets+query_lengths+key_lengths", 70, 2100, 72, 40),
+    Case("window+offsets", 30, 600, 72, 40),
     Case("traced_shifted_window+offsets+traced_scale", 9, 800, 136, 200),
     Case("wild_lengths+far_sinks", 2, 700, 24, batch=(5,)),
     Case("traced_empty_window", 2, 300),
@@ -31,7 +32,7 @@ DENSE = [
     Case("huge_logits", 5, 900, 128),
     # A CTA has more pieces than its queue holds, and a lane measures several sequences.
     Case("key_lengths", 1, 150, 16, batch=(700,), heads=1),
-    *(Case("cache", 40, 700, d, dtype="float16") for d in (64, 128, 256)),
+    *(Case("cache", 40, 2100, d, dtype="float16") for d in (64, 128, 256)),
 ]
 
 

@@ -60,7 +60,6 @@ struct DecodeRow {
   int stages = 0;               // Each holds a block of keys or of values, in 16 bits.
   int narrow_stages = 0;        // Likewise in 8 bits.
   bool values_in_keys = false;  // It serves the calls without `value`, and no others.
-  int variant = 0;
 };
 
 }  // namespace jfa::attention

@@ -17,7 +17,6 @@ struct DecodeArguments {
   Shares shares;
   DecodeWorkspace workspace;
   int consumers;  // Those that have rows.
-  int experiment;
   CUtensorMap key, value;
 };
 
@@ -61,12 +60,21 @@ struct DecodeConfig {
   static constexpr bool kWidens = kCacheBytes == 1;
   static constexpr int kStages = Entry::kRow.stages, kNarrowStages = Entry::kRow.narrow_stages;
   static constexpr int kLoadedBoxes = divide_up(kDim * kCacheBytes, kBoxBytes);
-  static constexpr int kVariant = Entry::kRow.variant;
 
   static_assert(Entry::kRow.value_dim == kDim, "Keys and values take turns in the same stages.");
   static_assert(kStages >= 3, "A step holds its own keys and the values of the step before.");
   static_assert(kConsumers + kWidens == 2, "The last warpgroup is a consumer or the widener.");
-  static_assert(kKeys / 16 <= kWarpThreads, "A lane copies one page.");
+  static_assert(kKeys / 16 * kLoadedBoxes <= kWarpThreads, "A lane copies one box of one page.");
+
+  // Where a piece's queries lie. A lone consumer uses both stages in turn, so that the next piece's arrive early.
+  struct QueryPlace {
+    int stage;
+    uint32_t item;
+
+    __device__ QueryPlace(const DecodeArguments& args, int consumer, uint32_t piece_number)
+        : stage(args.consumers == 1 ? piece_number % kConsumers : consumer),
+          item(args.consumers == 1 ? piece_number / kConsumers : piece_number) {}
+  };
 
   // As TMA writes it: each row's vectors of 16 bytes are swizzled.
   struct alignas(1024) NarrowBlock {
@@ -87,7 +95,7 @@ struct DecodeConfig {
       for (auto& query_pipeline : query_pipelines) query_pipeline.init(kWarpgroupWarps);
       pipeline.init(consumers * kWarpgroupWarps, kWidens ? kWarpgroupWarps : 1);
       if (kWidens) narrow_pipeline.init(kWarpgroupWarps);
-      pieces.init(1 + consumers + (consumers + kWidens) * kWarpgroupWarps);
+      pieces.init(1 + kConsumers + (consumers + kWidens) * kWarpgroupWarps);
     }
   };
   static_assert(sizeof(Shared) <= kMaxSharedBytes);

@@ -1,12 +1,13 @@
 // Hopper's decoding kernel: persistent CTAs, one on each SM, that each work through the pieces of a share.
 //
-//   Role            Warps     Fills                                Which is released by
-//   loader          0         pipeline, or narrow_pipeline         the consumers, or the widener
-//   scheduler       1         pieces                               all other roles
-//   query loaders   2 and 3   query_pipelines[c]                   consumer c, after the piece's last scores
-//   consumer 0      4 to 7
-//   consumer 1      8 to 11   (a 16-bit cache, and over 64 rows)
-//   widener         8 to 11   pipeline (an 8-bit cache)            the consumer
+//   Role           Warps    Fills                         Released by
+//   query loaders  0 and 1  query_pipelines[warp]         a consumer, after the piece's last scores
+//   scheduler      2        pieces                        all other roles
+//   loader         3        pipeline, or narrow_pipeline  the consumers, or the widener
+//   consumers      4 to 11                                (the second only with over 64 rows)
+//   widener        8 to 11  pipeline                      the consumer
+//
+// Only the kernels for 8-bit caches have the widener, in the second consumer's place.
 #pragma once
 
 #include <cutlass/arch/grid_dependency_control.h>
@@ -21,9 +22,14 @@ namespace jfa::attention::sm90 {
 
 constexpr int kDecodeThreads = 3 * kWarpgroupThreads;
 
-__device__ inline void schedule_pieces(const DecodeArguments& args, PieceQueue& pieces) {
+template <class Config>
+__device__ void schedule_pieces(const DecodeArguments& args, PieceQueue& pieces) {
+  Shares shares = args.shares;
+  // As constants, which makes shifts of the divisions by them.
+  shares.tile_rows = Config::kConsumers * kWgmmaRows;
+  shares.block_keys = Config::kKeys;
   uint32_t number = 0;
-  for_each_piece(args.params, args.shares, args.workspace, blockIdx.x,
+  for_each_piece(args.params, shares, args.workspace, blockIdx.x,
                  [&](const Piece& piece) { pieces.push(number++, piece); });
   if (lane_index() == 0) pieces.push(number, {});
   // Whoever waits for this kernel counts on the one before too. Any earlier CTA would keep a later from its SM.
@@ -48,16 +54,16 @@ __global__ void __launch_bounds__(kDecodeThreads, 1) decode_kernel(const __grid_
   const int warp = warp_index();
   if (warp < kWarpgroupWarps) {
     cutlass::arch::warpgroup_reg_dealloc<56>();
-    if (warp == 0) {
+    if (warp == 3) {
       if constexpr (Config::kWidens) {
         load_blocks<Config>(args, shared.pieces, shared.narrow_blocks, shared.narrow_pipeline);
       } else {
         load_blocks<Config>(args, shared.pieces, shared.blocks, shared.pipeline);
       }
-    } else if (warp == 1) {
-      schedule_pieces(args, shared.pieces);
-    } else if (warp - 2 < args.consumers) {
-      load_queries<Config>(args, shared, warp - 2);
+    } else if (warp == 2) {
+      schedule_pieces<Config>(args, shared.pieces);
+    } else if (warp < Config::kConsumers) {
+      load_queries<Config>(args, shared, warp);
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<224>();
@@ -75,12 +81,11 @@ cudaError_t launch_decode(const DecodeParams& params, const Plan& plan, cudaStre
   const Problem& p = params.problem;
   const Shares shares(params, Entry::kRow, plan);
   const auto workspace = lay_out<DecodeWorkspace>(params.workspace, p, Entry::kRow, shares);
-  const char* experiment = getenv("EX");
-  DecodeArguments args{params, shares, workspace, divide_up(workspace.rows, kWgmmaRows), experiment ? atoi(experiment) : 0, {}, {}};
+  DecodeArguments args{params, shares, workspace, divide_up(workspace.rows, kWgmmaRows), {}, {}};
   JFA_RETURN_IF_ERROR(make_cache_map<Config::kCacheBytes>(args.key, p.key, p.key_dim, params, shares));
   JFA_RETURN_IF_ERROR(make_cache_map<Config::kCacheBytes>(args.value, p.value, p.value_dim, params, shares));
   JFA_RETURN_IF_ERROR(launch(decode_kernel<Entry>,
-                             {shares.ctas(), kDecodeThreads, sizeof(typename Config::Shared), !(args.experiment & 2)}, stream, args));
+                             {shares.ctas(), kDecodeThreads, sizeof(typename Config::Shared), true}, stream, args));
   return launch_combine<typename Config::Element>(params, shares, workspace, Config::kDim, stream);
 }
 

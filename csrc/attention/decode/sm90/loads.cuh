@@ -10,43 +10,45 @@
 
 namespace jfa::attention::sm90 {
 
-// By one warp. It looks up a block's pages one block ahead.
+// By one warp. A lane copies one box of one page, and looks that page up a block ahead.
 template <class Config, class Stages, class Pipeline>
 __device__ void load_blocks(const DecodeArguments& args, PieceQueue& pieces, Stages& stages, Pipeline& pipeline) {
   const Shares& shares = args.shares;
-  const auto hint =
-      args.experiment & 1 ? cute::TMA::CacheHintSm90::EVICT_FIRST : cute::TMA::CacheHintSm90::EVICT_NORMAL;
+  const int index = lane_index() / Config::kLoadedBoxes, box = lane_index() % Config::kLoadedBoxes;
   uint32_t item = 0;
   pieces.for_each([&](const Piece& piece, uint32_t) {
     const int blocks = piece.blocks, kv_head = piece.tile.kv_head;
-    BlockCopy next(args.params, shares, piece, 0);
+    // Keys that no other tile reads should not push the partial results out of L2.
+    const bool is_alone = piece.band.rows.end * args.params.problem.heads_per_kv <= shares.tile_rows;
+    const auto hint = is_alone ? cute::TMA::CacheHintSm90::EVICT_FIRST : cute::TMA::CacheHintSm90::EVICT_NORMAL;
+    BlockCopy next(args.params, shares, piece, 0, index);
 #pragma unroll 1
     for (int block = 0; block < blocks; ++block) {
       const BlockCopy copy = next;
-      next = BlockCopy(args.params, shares, piece, block + 1);
-      const uint32_t bytes = copy.bytes_per_box(shares) * Config::kLoadedBoxes;
+      next = BlockCopy(args.params, shares, piece, block + 1, index);
+      const uint32_t bytes = copy.bytes_per_box(shares);
 #pragma unroll
       for (int is_value = 0; is_value < 2; ++is_value, ++item) {
         if (lane_index() == 0) pipeline.acquire_for_copy(item, bytes);
         __syncwarp();
-#pragma unroll
-        for (int box = 0; box < Config::kLoadedBoxes; ++box) {
           copy.issue(stages[pipeline.stage(item)].boxes[box], is_value ? args.value : args.key,
                      box * kBoxBytes / Config::kCacheBytes, kv_head, shares, pipeline.full_barrier(item), hint);
-        }
       }
     }
   });
 }
 
-// By one warp, for one consumer. TMA cannot do it: a tile may begin and end in the middle of a query's heads.
+// By one warp, for one stage. TMA cannot do it: a tile may begin and end in the middle of a query's heads.
 // Rows and columns that do not exist become zeros.
 template <class Config>
-__device__ void load_queries(const DecodeArguments& args, typename Config::Shared& shared, int consumer) {
+__device__ void load_queries(const DecodeArguments& args, typename Config::Shared& shared, int stage) {
   using Element = typename Config::Element;
   const Problem& p = args.params.problem;
   shared.pieces.for_each([&](const Piece& piece, uint32_t number) {
-    shared.query_pipelines[consumer].acquire(number);
+    const int consumer = stage % args.consumers;
+    const typename Config::QueryPlace place(args, consumer, number);
+    if (place.stage != stage) return;
+    shared.query_pipelines[stage].acquire(place.item);
 #pragma unroll 1
     for (int own_row = lane_index(); own_row < kWgmmaRows; own_row += kWarpThreads) {
       const int row = consumer * kWgmmaRows + own_row, width = row < piece.tile.rows ? p.key_dim : 0;
@@ -56,26 +58,19 @@ __device__ void load_queries(const DecodeArguments& args, typename Config::Share
       for (int column = 0; column < Config::kDim; column += 8) {
         cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(
             *reinterpret_cast<const uint4*>(from + (column < width ? column : 0)),
-            *reinterpret_cast<uint4*>(shared.queries[consumer].vector(own_row, column)), column < width);
+            *reinterpret_cast<uint4*>(shared.queries[stage].vector(own_row, column)), column < width);
       }
     }
     cute::cp_async_fence();
     cute::cp_async_wait<0>();
     cutlass::arch::fence_view_async_shared();
-    shared.query_pipelines[consumer].commit_by_warp(number);
+    shared.query_pipelines[stage].commit_by_warp(place.item);
   });
 }
 
-// Two values of float8_e4m3fn as Elements: exact, and NaN stays NaN.
-template <class Element, int Variant>
+// Two values of float8_e4m3fn as Elements: exact, and NaN stays NaN, which e4m3::widen_pair does not promise.
+template <class Element>
 __device__ __forceinline__ uint32_t widen_pair(uint32_t word, int half) {
-  if constexpr (Variant & 1) {
-    uint32_t pair;
-    asm("prmt.b32 %0, %1, %1, %2;" : "=r"(pair) : "r"(word), "r"(half ? 0xb3a2 : 0x9180));
-    pair = pair << 4 & 0x87f087f0;
-    const __nv_bfloat162 value = __hmul2(reinterpret_cast<const __nv_bfloat162&>(pair), __float2bfloat162_rn(0x1p120f));
-    return reinterpret_cast<const uint32_t&>(value);
-  }
   uint32_t pair;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(static_cast<uint16_t>(word >> 16 * half)));
   if constexpr (std::is_same_v<Element, cutlass::half_t>) return pair;
@@ -93,7 +88,7 @@ __device__ void widen_blocks(typename Config::Shared& shared) {
   const unsigned thread = threadIdx.x % kWarpgroupThreads;
   const unsigned row = thread % Config::kKeys, first_vector = thread / Config::kKeys * kVectors;
   auto widen = [](uint32_t first, uint32_t second) {
-    constexpr auto pair = widen_pair<typename Config::Element, Config::kVariant>;
+    constexpr auto pair = widen_pair<typename Config::Element>;
     return uint4{pair(first, 0), pair(first, 1), pair(second, 0), pair(second, 1)};
   };
   uint32_t item = 0;

@@ -25,16 +25,18 @@ cudaError_t make_cache_map(CUtensorMap& map, const void* cache, int64_t dim, con
                                                    {pages, page_size * p.kv_heads * dim, 1}});
 }
 
-// A lane's copy of a block. Those wholly outside the piece's keys are not made, and their table entries are not
+// The index-th copy of a block. Those wholly outside the piece's keys are not made, and their table entries are not
 // read. A page number out of range reads zeros.
 struct BlockCopy {
   bool is_needed;
+  int first_row;  // In the block.
   int page, first_slot;
 
-  __device__ BlockCopy(const DecodeParams& params, const Shares& shares, const Piece& piece, int block) {
+  __device__ BlockCopy(const DecodeParams& params, const Shares& shares, const Piece& piece, int block, int index = lane_index()) {
     const Paging& paging = params.paging;
-    const int row = lane_index() * shares.copy_keys, key = piece.first_key + block * shares.block_keys + row;
-    is_needed = row < shares.block_keys && key < piece.keys.end;
+    first_row = index * shares.copy_keys;
+    const int key = piece.first_key + block * shares.block_keys + first_row;
+    is_needed = first_row < shares.block_keys && key < piece.keys.end;
     page = piece.tile.sequence;
     first_slot = key;
     if (paging.table && is_needed) {
@@ -43,7 +45,7 @@ struct BlockCopy {
     }
   }
 
-  // By the whole warp: what all its copies bring into one box.
+  // By the whole warp: what its lanes bring, with one box each.
   __device__ uint32_t bytes_per_box(const Shares& shares) const {
     return __popc(__ballot_sync(kWholeWarp, is_needed)) * shares.copy_keys * kBoxBytes;
   }
@@ -53,7 +55,7 @@ struct BlockCopy {
                         uint64_t* barrier, cute::TMA::CacheHintSm90 hint) const {
     if (!is_needed) return;
     cute::SM90_TMA_LOAD_4D::copy(&map, barrier, uint64_t(hint),
-                                 static_cast<char*>(box) + lane_index() * shares.copy_keys * kBoxBytes, column,
+                                 static_cast<char*>(box) + first_row * kBoxBytes, column,
                                  kv_head, first_slot, page);
   }
 };
