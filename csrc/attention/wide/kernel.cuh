@@ -32,7 +32,8 @@ namespace jfa::attention::wide {
 
 constexpr int kThreads = (2 + kHalves) * kWarpgroupThreads;
 constexpr int kLoaderRegisters = 48, kScorerRegisters = 144, kSummerRegisters = 160;
-static_assert((kLoaderRegisters + kScorerRegisters + kHalves * kSummerRegisters) * kWarpgroupThreads == 65536);
+static_assert((kLoaderRegisters + kScorerRegisters + kHalves * kSummerRegisters) * kWarpgroupThreads ==
+              65536);
 
 template <class Shared>
 __device__ __forceinline__ void schedule(const Arguments& args, Shared& shared) {
@@ -70,7 +71,6 @@ __global__ void __launch_bounds__(kThreads, 1) wide_attention(const __grid_const
     cutlass::arch::warpgroup_reg_dealloc<kLoaderRegisters>();
     if (warp == 0) Loader(args, shared).run();
     if (warp == 1) schedule(args, shared);
-    if (warp == 2) Loader(args, shared).prefetch();
   } else if (warpgroup == 1) {
     cutlass::arch::warpgroup_reg_alloc<kScorerRegisters>();
     Scorer(args, shared, warp).run();
@@ -80,8 +80,6 @@ __global__ void __launch_bounds__(kThreads, 1) wide_attention(const __grid_const
   }
 }
 
-inline int knob(const char* name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
-
 template <class Entry>
 cudaError_t launch_wide(const DecodeParams& params, const Plan& plan, cudaStream_t stream) {
   constexpr int kCacheBytes = Entry::kRow.cache_bits / 8;
@@ -90,15 +88,19 @@ cudaError_t launch_wide(const DecodeParams& params, const Plan& plan, cudaStream
   // Neighbours in a team share a KV head if its tiles come in pairs, whatever the sequence.
   const bool has_pairs = params.paging.table ? p.heads_per_kv % (2 * kTileRows) == 0
                                              : divide_up(p.queries * p.heads_per_kv, kTileRows) % 2 == 0;
-  Arguments args{params, shares, lay_out<DecodeWorkspace>(params.workspace, p, Entry::kRow, shares),
-                 has_pairs && shares.team % 2 == 0 && knob("W_PAIR", 1) ? 2 : 1, knob("W_LATE", 1), knob("W_PREFETCH", 0), knob("W_EVICT", p.heads_per_kv * (params.paging.table ? 1 : p.queries) <= 128), knob("W_X", 1), knob("W_Y", 0), {}, {}};
+  Arguments args{params,
+                 shares,
+                 lay_out<DecodeWorkspace>(params.workspace, p, Entry::kRow, shares),
+                 has_pairs && shares.team % 2 == 0 ? 2 : 1,
+                 {},
+                 {}};
   JFA_RETURN_IF_ERROR(sm90::make_cache_map<kCacheBytes>(args.key, p.key, p.key_dim, params, shares));
   if (!Entry::kRow.values_in_keys) {
     JFA_RETURN_IF_ERROR(sm90::make_cache_map<kCacheBytes>(args.value, p.value, p.value_dim, params, shares));
   }
   JFA_RETURN_IF_ERROR(launch(wide_attention<Entry>,
-                             {shares.ctas(), kThreads, sizeof(Shared<Entry>), true, args.cluster_ctas}, stream,
-                             args));
+                             {shares.ctas(), kThreads, sizeof(Shared<Entry>), true, args.cluster_ctas},
+                             stream, args));
   return launch_combine<ElementOf<Entry::kRow.dtype>>(params, shares, args.workspace, kValueDim, stream);
 }
 

@@ -19,11 +19,11 @@ class Loader {
   __device__ __forceinline__ void run() {
     shared_.for_each_piece([&](const Piece& piece) {
       const int blocks = warp_uniform(piece.blocks), kv_head = piece.tile.kv_head;
-      const int rows = piece.band.rows.end * args_.params.problem.heads_per_kv;
+      const int rows = args_.rows_sharing_keys(piece);
       // Keys that no other CTA will read should not push the partial results out of L2.
       const Hint hint = rows <= args_.cluster_ctas * kTileRows ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL;
-      // Where memory is the limit, it is faster if it is asked for whole keys.
-      const bool joins_halves = !Shared::kWidens && rows <= kTileRows && args_.y != 2;
+      // With one tile, memory is the limit, and it delivers whole keys faster than halves.
+      const bool joins_halves = !Shared::kWidens && rows <= kTileRows;
       BlockCopy next(args_.params, args_.shares, piece, 0);
 #pragma unroll 1
       for (int block = 0; block < blocks; ++block, ++step_) {
@@ -34,40 +34,10 @@ class Loader {
           load_half(copy, kv_head, part, hint);
           if (part == Shared::kHalvesPerBlock - 2) next = {args_.params, args_.shares, piece, block + 1};
         }
-        if (args_.prefetch) shared_.progress = step_ + 1;
       }
     });
     // The neighbour's releases must all arrive before this CTA ends.
     for (int i = 0; i < Shared::kStages; ++i) shared_.half_pipeline.acquire(Shared::key_item(step_, i));
-  }
-
-  __device__ __forceinline__ void prefetch() {
-    const Problem& p = args_.params.problem;
-    const Paging& paging = args_.params.paging;
-    const int row_bytes = p.key_dim * (Shared::kRow.cache_bits / 8);
-    shared_.for_each_piece([&](const Piece& piece) {
-      const int blocks = warp_uniform(piece.blocks);
-      if (!paging.table || !args_.prefetch) return;
-#pragma unroll 1
-      for (int block = 0; block < blocks; ++block, ++step_) {
-#pragma unroll 1
-        for (int row = cute::block_rank_in_cluster() * kWarpThreads; row < kBlockKeys; row += args_.cluster_ctas * kWarpThreads) {
-          const int key = piece.first_key + block * kBlockKeys + row + lane_index();
-          const unsigned page = key >= piece.keys.end ? -1 : paging.table[int64_t{piece.tile.sequence} * paging.pages_per_sequence + key / paging.page_size];
-          const int64_t slot = int64_t{page} * paging.page_size + key % paging.page_size;
-          const char* from = static_cast<const char*>(p.key) + (slot * p.kv_heads + piece.tile.kv_head) * row_bytes;
-          while (int(step_ - shared_.progress) >= args_.prefetch) __nanosleep(100);
-          if (page >= paging.pages || step_ < 3) continue;
-          if (args_.y == 3) {
-            if (lane_index() % 16 == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(16 * row_bytes));
-          } else {
-#pragma unroll 1
-            for (int byte = 0; byte < row_bytes; byte += 128) asm volatile("prefetch.global.L2 [%0];" ::"l"(from + byte));
-          }
-        }
-        __syncwarp();
-      }
-    });
   }
 
  private:

@@ -34,20 +34,17 @@ class Scorer {
       for (int r = 0; r < 2; ++r) softmax_.reset(r, sink_of(params, piece, first_row_ + fragment_row(r)));
 
       const int blocks = warp_uniform(piece.blocks);
+      // Where the products are the limit, the second summer gets a block's weights only once the next scores
+      // are issued. Its product then runs during their softmax.
+      const bool delays = Shared::kLatent && args_.rows_sharing_keys(piece) > kTileRows;
       const Range unmasked = blocks_within(piece.unmasked, piece.first_key);
 #pragma unroll 1
       for (int block = 0; block < blocks; ++block, ++step_) {
         Scores scores;
-        issue_scores(scores, block);
-        // The second summer gets a block's weights only now, so that its product runs during the next
-        // softmax instead of delaying these scores.
-        if (Shared::kLatent && block > 0) {
-          if (args_.late == 2) hand_over(0, step_ - 1);
-          if (args_.late == 1 || args_.late == 2) hand_over(1, step_ - 1);
-        }
+        issue_scores(scores);
+        if (delays && block > 0) hand_over(1, step_ - 1);
         for (auto& pipeline : shared_.weight_pipelines) pipeline.acquire(step_);
         wait_wgmma<0>(scores, first_held_, second_held_);
-        if (Shared::kLatent && block > 0 && args_.late == 3) hand_over(1, step_ - 1);
         for (int half = 0; !Shared::kLatent && half < kHalves; ++half) {
           shared_.half_pipeline.release_in_cluster(Shared::key_item(step_, half), args_.cluster_ctas);
         }
@@ -56,12 +53,11 @@ class Scorer {
         if (!unmasked.contains(block)) mask(scores, piece, piece.first_key + block * kBlockKeys);
         const bool is_last = block == blocks - 1;
         store_weights(scores, piece.tile, is_last);
-        if (!args_.x) cutlass::arch::fence_view_async_shared();
         for (int half = 0; !Shared::kLatent && half < kHalves; ++half) {
           shared_.wait_for_half(Shared::value_item(step_, half));
         }
-        if (!Shared::kLatent || is_last || args_.late < 2) hand_over(0, step_);
-        if (!Shared::kLatent || is_last || args_.late < 1) hand_over(1, step_);
+        hand_over(0, step_);
+        if (!delays || is_last) hand_over(1, step_);
       }
       store_statistics(piece);
     });
@@ -73,7 +69,8 @@ class Scorer {
   }
 
   __device__ static Range blocks_within(Range keys, int first_key) {
-    return {divide_up(larger(keys.begin - first_key, 0), kBlockKeys), larger(keys.end - first_key, 0) / kBlockKeys};
+    return {divide_up(larger(keys.begin - first_key, 0), kBlockKeys),
+            larger(keys.end - first_key, 0) / kBlockKeys};
   }
 
   // Null for a row that the tile lacks. It counts as zeros, as do columns past key_dim.
@@ -113,7 +110,7 @@ class Scorer {
     sync_warpgroup(kScorerBarrier);
   }
 
-  __device__ __forceinline__ void issue_scores(Scores& scores, int block) {
+  __device__ __forceinline__ void issue_scores(Scores& scores) {
     const uint32_t first = Shared::key_item(step_, 0), second = first + 1;
     shared_.wait_for_half(first);
     issue_wgmma(scores, first_held_, shared_.half(first).rows());
@@ -122,7 +119,6 @@ class Scorer {
     issue_wgmma(scores, slice<kSharedOfSecond>(shared_.queries, 0).rows(),
                 slice<kSharedOfSecond>(shared_.half(second), kHeldOfSecond).rows(), true);
     if constexpr (Shared::kLatent) {
-      if (args_.late == 3 && block > 0) hand_over(0, step_ - 1);
       issue_wgmma(scores, slice<kBoxWidth>(shared_.queries, kSharedOfSecond).rows(),
                   shared_.rotary_of(step_).rows(), true);
     }

@@ -24,8 +24,12 @@ struct Arguments {
   Shares shares;
   DecodeWorkspace workspace;
   int cluster_ctas;  // 2 where neighbours walk over the same keys, and each loads half of them for both.
-  int late, prefetch, evict, x, y;
   CUtensorMap key, value;
+
+  // Those of all the tiles of the piece's sequence and KV head.
+  __device__ int rows_sharing_keys(const Piece& piece) const {
+    return piece.band.rows.end * params.problem.heads_per_kv;
+  }
 };
 
 // Named barriers, each for one warpgroup.
@@ -62,7 +66,6 @@ struct Shared {
   // with a piece's last ones, afterwards.
   float corrections[kWeightStages][kTileRows], factors[kWeightStages][kTileRows];
   Piece pieces[kPieceStages];
-  volatile uint32_t progress;
 
   Pipeline<kStages> half_pipeline;
   Pipeline<kStages> widened_pipeline;  // Its stages are released through half_pipeline.
@@ -73,8 +76,7 @@ struct Shared {
     half_pipeline.init(kWarpgroupWarps * cluster_ctas);
     for (auto& pipeline : weight_pipelines) pipeline.init(kWarpgroupWarps, kWarpgroupWarps);
     widened_pipeline.init(1, kWarpgroupWarps);
-    progress = 0;
-    piece_pipeline.init(2 + (1 + kHalves) * kWarpgroupWarps);
+    piece_pipeline.init(1 + (1 + kHalves) * kWarpgroupWarps);
   }
 
   // The items of half_pipeline. A step is a block, counted over the CTA's life.
@@ -89,7 +91,8 @@ struct Shared {
   // By a whole warp: calls f(piece) for each of the CTA's pieces. One of no blocks follows the last.
   template <class F>
   __device__ __forceinline__ void for_each_piece(F f) {
-    for (uint32_t item = 0;; piece_pipeline.release(item++)) {
+    for (uint32_t item = 0;; ++item) {
+      if (item > 0) piece_pipeline.release(item - 1);
       piece_pipeline.wait(item);
       const Piece& piece = pieces[piece_pipeline.stage(item)];
       if (warp_uniform(piece.blocks) == 0) return;

@@ -20,7 +20,7 @@ class Summer {
   __device__ __forceinline__ void run() {
     auto& pipeline = shared_.weight_pipelines[half_];
     shared_.for_each_piece([&](const Piece& piece) {
-      sync_warpgroup(kFirstSummerBarrier + half_);
+      sync_warpgroup(kFirstSummerBarrier + half_);  // Only so that ptxas knows the warp to be converged.
       widen(step_);
       Sums out{};
       const int blocks = warp_uniform(piece.blocks);
@@ -29,7 +29,7 @@ class Summer {
         const uint32_t stage = pipeline.stage(step_), item = Shared::value_item(step_, half_);
         if (block < blocks - 1) widen(step_ + 1);
         pipeline.wait(step_);
-        if (args_.x) cutlass::arch::fence_view_async_shared();  // For the scorer, which has less time to spare.
+        cutlass::arch::fence_view_async_shared();  // For the scorer's stores: it has no time to spare.
         rescale(out, shared_.corrections[stage]);
         clear_unseen(shared_.half(item), piece.keys, piece.first_key + block * kBlockKeys);
 #pragma unroll
@@ -71,7 +71,8 @@ class Summer {
   }
 
   // Values outside `keys` have weight 0, but may be NaN.
-  __device__ __forceinline__ void clear_unseen(typename Shared::Half& values, Range keys, int first_key) const {
+  __device__ __forceinline__ void clear_unseen(typename Shared::Half& values, Range keys,
+                                               int first_key) const {
     if (__all_sync(kWholeWarp, keys.contains(Range{first_key, first_key + kBlockKeys}))) return;
 #pragma unroll 1
     for (int row = first_row_; row < first_row_ + kWarpRows; ++row) {
@@ -97,9 +98,10 @@ class Summer {
       };
       if (slot == Piece::kWhole) {
         const int64_t index = DecodedRow(p, piece.tile, row).index;
-        store_words<kHalfColumns>(static_cast<Element*>(args_.params.out) + index * p.value_dim + first_column,
-                                  exists ? p.value_dim - first_column : 0,
-                                  [&](int j) { return pack_pair<Element>(pair(j).x, pair(j).y); });
+        store_words<kHalfColumns>(
+            static_cast<Element*>(args_.params.out) + index * p.value_dim + first_column,
+            exists ? p.value_dim - first_column : 0,
+            [&](int j) { return pack_pair<Element>(pair(j).x, pair(j).y); });
       } else if (exists) {
         const int64_t index = slot * args_.workspace.rows + row;
         float* to = args_.workspace.partial_out + index * kValueDim + first_column + lane % 4 * 2;

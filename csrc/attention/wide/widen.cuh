@@ -9,7 +9,8 @@ namespace jfa::attention::wide {
 // By a warp, on 16 rows. Each row arrived at the end of its own place, so the warp overwrites only what it
 // has read itself.
 template <class Element, int Columns>
-__device__ __forceinline__ void widen_rows(SharedMatrix<Element, kBlockKeys, Columns>& matrix, int first_row) {
+__device__ __forceinline__ void widen_rows(SharedMatrix<Element, kBlockKeys, Columns>& matrix,
+                                           int first_row) {
   constexpr int kRowLanes = Columns / 8, kRowsAtOnce = kWarpThreads / kRowLanes, kLoads = 2;
   constexpr int kFirstNarrow = first_narrow_box(Columns) * kBoxWidth;
 #pragma unroll
