@@ -72,7 +72,12 @@ def workspace_bytes(text):
         ((64, 1, 2048, 12, 12, 64), {}, "d64/plain/tiled_128x", "fused"),
         ((4, 1, 2048, 12, 12, 64), {}, "d64/cache16", "fused"),
         # 136 KV heads are just more than one wave.
-        ((17, 1, 16384, 32, 8, 128), {"mask": np.ones((1, 16384), bool)}, "decode_64x96 kv_splits=8", "fused"),
+        (
+            (17, 1, 16384, 32, 8, 128),
+            {"mask": np.ones((1, 16384), bool)},
+            "decode_64x96 kv_splits=8",
+            "fused",
+        ),
         # A band's tiles are short and even, so splitting heads would only cost.
         (
             (2, 8192, 8192, 8, 4, 256),

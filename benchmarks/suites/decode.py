@@ -53,7 +53,9 @@ SHAPES = (
 
 
 def draw(shape: Shape) -> Arrays:
-    shape = shape._replace(batch=size(shape.batch, 2), queries=size(shape.queries, 2), keys=size(shape.keys, 32))
+    shape = shape._replace(
+        batch=size(shape.batch, 2), queries=size(shape.queries, 2), keys=size(shape.keys, 32)
+    )
     query = normal(0, shape.batch, shape.queries, shape.heads, shape.dim)
     key, value = (normal(seed, shape.batch, shape.keys, shape.kv_heads, shape.dim) for seed in (1, 2))
     lengths = jnp.full(shape.batch, shape.queries, jnp.int32), jnp.asarray(shape.lengths())
@@ -62,7 +64,9 @@ def draw(shape: Shape) -> Arrays:
 
 CONTENDERS = {
     OURS: Contender(
-        lambda q, k, v, _, n: jfa.dot_product_attention(q, k, v, key_value_seq_lengths=n, implementation=KERNELS)
+        lambda q, k, v, _, n: jfa.dot_product_attention(
+            q, k, v, key_value_seq_lengths=n, implementation=KERNELS
+        )
     ),
     "cuDNN": Contender(
         lambda q, k, v, m, n: jax.nn.dot_product_attention(

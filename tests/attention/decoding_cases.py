@@ -26,5 +26,7 @@ def check_each_plan(function, arrays, expected):
 
     results = jax.device_get(jax.jit(lambda arrays: dict(each_plan(arrays)))(arrays))
     expected = {name: expected[name] for name in ("out", "lse")}
-    faults = [f"{plan}: {fault}" for plan, actual in results.items() for fault in mismatches(actual, expected)]
+    faults = [
+        f"{plan}: {fault}" for plan, actual in results.items() for fault in mismatches(actual, expected)
+    ]
     assert not faults, "\n".join(faults)

@@ -75,7 +75,9 @@ def test_paged_cache(kernels, bits, dtype, dims, page_size, queries, window):
         window=window,
     )
     arrays |= {"sinks": np.float32([1, -np.inf, 3, np.inf, 2, 1])} if window else {}
-    arrays |= {"key_scale": np.float32([0.5, -1.5]), "value_scale": np.float32([-2, 0.3])} if bits == 8 else {}
+    arrays |= (
+        {"key_scale": np.float32([0.5, -1.5]), "value_scale": np.float32([-2, 0.3])} if bits == 8 else {}
+    )
     static = {"local_window_size": window, "logits_soft_cap": 4.0 if page_size == 32 else None}
     check_each_plan(
         lambda arrays: jfa.paged_attention(**arrays, **static, return_residual=True, implementation=kernels),

@@ -12,10 +12,10 @@
 using namespace jfa;
 using namespace jfa::attention;
 
-#define CHECK(...)                                                    \
-  if (!(__VA_ARGS__)) {                                               \
-    std::fprintf(stderr, "line %d: %s\n", __LINE__, #__VA_ARGS__);    \
-    std::exit(1);                                                     \
+#define CHECK(...)                                                 \
+  if (!(__VA_ARGS__)) {                                            \
+    std::fprintf(stderr, "line %d: %s\n", __LINE__, #__VA_ARGS__); \
+    std::exit(1);                                                  \
   }
 
 std::mt19937 generator;
@@ -28,7 +28,8 @@ struct Expected {
   int64_t length, offset, left, right;
 
   bool sees(int query, int key) const {
-    return query < live_queries && key < length && query + offset - left <= key && key <= query + offset + right;
+    return query < live_queries && key < length && query + offset - left <= key &&
+           key <= query + offset + right;
   }
 };
 
@@ -38,7 +39,9 @@ long check(const DecodeParams& params, const Shares& shares, const std::vector<E
   for (int n = 0; n < p.batch; ++n) line += shares.length_on_line(params, n);
   const ShareStart start{shares.share_length(line), line, 0, 0};
 
-  auto name_of = [](const DecodeTile& tile) { return std::tuple(tile.sequence, tile.kv_head, tile.first_row); };
+  auto name_of = [](const DecodeTile& tile) {
+    return std::tuple(tile.sequence, tile.kv_head, tile.first_row);
+  };
   std::map<std::tuple<int, int, int>, std::vector<Piece>> tiles;
   std::map<std::tuple<int, int, int>, std::vector<int>> combined_slots;
   std::set<int> slots;
@@ -47,7 +50,8 @@ long check(const DecodeParams& params, const Shares& shares, const std::vector<E
     Cut cut{};
     shares.walk(params, cta, start, &cut, [&](const Piece& piece) {
       CHECK(piece.blocks > 0 && (shares.splits || piece.slot == Piece::kWhole));
-      CHECK(piece.slot == Piece::kWhole || (piece.slot < 2 * shares.ctas() && slots.insert(piece.slot).second));
+      CHECK(piece.slot == Piece::kWhole ||
+            (piece.slot < 2 * shares.ctas() && slots.insert(piece.slot).second));
       CHECK(!params.paging.table || piece.first_key % shares.copy_keys == 0);
       tiles[name_of(piece.tile)].push_back(piece);
       blocks += piece.blocks;
@@ -77,7 +81,8 @@ long check(const DecodeParams& params, const Shares& shares, const std::vector<E
         CHECK(partial_slots == combined_slots[{n, kv_head, first_row}]);
 
         const Piece& piece = pieces[0];
-        CHECK(piece.keys.empty() || (Range{piece.first_key, end}.contains(piece.keys) && piece.keys.end <= p.keys));
+        CHECK(piece.keys.empty() ||
+              (Range{piece.first_key, end}.contains(piece.keys) && piece.keys.end <= p.keys));
         for (int row : {first_row, first_row + piece.tile.rows - 1}) {
           for (int key = 0, query = row / p.heads_per_kv; key < p.keys; ++key) {
             const bool sees = sequence.sees(query, key);
@@ -121,8 +126,11 @@ int main() {
       lengths.push_back(raw);
       starts.push_back(starts.back() + queries);
       std::ranges::copy(std::initializer_list<int>{queries, raw, offset}, &bounds[n * p.kv_heads * 3]);
-      sequences.push_back({!is_paged ? p.queries : queries <= p.queries ? queries : 0, queries, length, offset,
-                           p.window_left < 0 ? kOpen : p.window_left, p.window_right < 0 ? kOpen : p.window_right});
+      sequences.push_back({!is_paged              ? p.queries
+                           : queries <= p.queries ? queries
+                                                  : 0,
+                           queries, length, offset, p.window_left < 0 ? kOpen : p.window_left,
+                           p.window_right < 0 ? kOpen : p.window_right});
     }
     const int32_t unread_table = 0;
     if (is_paged) {
@@ -135,7 +143,8 @@ int main() {
       p.bounds = bounds.data();
     }
     const DecodeRow row{.tile_rows = one_of({64, 128}), .block_keys = one_of({64, 128})};
-    pairs += check(params, Shares(params, row, between(1, 5), one_of({1, 3, 16, 66}), between(0, 3)), sequences);
+    pairs +=
+        check(params, Shares(params, row, between(1, 5), one_of({1, 3, 16, 66}), between(0, 3)), sequences);
   }
   std::printf("%ld pairs\n", pairs);
 }

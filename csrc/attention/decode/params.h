@@ -1,4 +1,5 @@
-// The arguments of the decoding kernels. N is the sequences, H the KV heads, and G the query heads per KV head.
+// The arguments of the decoding kernels. N is the sequences, H the KV heads, and G the query heads per KV
+// head.
 #pragma once
 
 #include "attention/params.h"
@@ -15,7 +16,7 @@ struct Paging {
   const int32_t* window;        // [1], or null. It replaces window_left. If negative, no key is seen.
   int pages, pages_per_sequence;
   int page_size;  // A multiple of 16.
-  int tokens;  // The rows that no sequence owns are padding. They get 0, and an lse of -inf.
+  int tokens;     // The rows that no sequence owns are padding. They get 0, and an lse of -inf.
 };
 
 // A float for each KV head of each sequence.
@@ -38,7 +39,7 @@ struct DecodeParams {
   // and window_left is the only bound.
   Problem problem;
   Paging paging;
-  DType cache_dtype;                    // The queries' or float8_e4m3fn, whose dimensions are multiples of 16.
+  DType cache_dtype;  // The queries' or float8_e4m3fn, whose dimensions are multiples of 16.
   HeadScales key_scales, value_scales;  // Of any sign.
   const float* sinks;                   // [N, H, G]
   int sink_stride;                      // From one sequence to the next.

@@ -10,10 +10,13 @@
 namespace jfa::attention {
 
 // For Problem::queries beside pages: as many as cost no more than one.
-inline int most_paged_queries(int heads_per_kv) { return larger(round_up(heads_per_kv, 64) / heads_per_kv, 1); }
+inline int most_paged_queries(int heads_per_kv) {
+  return larger(round_up(heads_per_kv, 64) / heads_per_kv, 1);
+}
 
 // The rows that serve a call with the least to spare.
-inline std::vector<Kernel<DecodeRow>> decoding_rows(const DecodeParams& params, bool values_in_keys, Gpu gpu) {
+inline std::vector<Kernel<DecodeRow>> decoding_rows(const DecodeParams& params, bool values_in_keys,
+                                                    Gpu gpu) {
   const Problem& p = params.problem;
   std::vector<Kernel<DecodeRow>> rows;
   for (const auto& row : table<DecodeRow>()) {
@@ -37,18 +40,21 @@ struct DecodeWork {
     constexpr int kLongestDraft = 8;  // More queries a sequence than so many are taken for a few prompts.
     const Problem& p = params.problem;
     const int mean = params.paging.tokens / p.batch, right = params.paging.table ? 0 : p.window_right;
-    const int queries = !params.paging.table ? p.queries : mean > kLongestDraft ? 1 : clamped(mean, 1, p.queries);
+    const int queries = !params.paging.table   ? p.queries
+                        : mean > kLongestDraft ? 1
+                                               : clamped(mean, 1, p.queries);
     rows = queries * p.heads_per_kv;
     row_tiles = divide_up(rows, row.tile_rows);
-    keys = p.window_left < 0 || right < 0 ? p.keys
-                                          : smaller<int64_t>(int64_t{p.window_left} + right + queries, p.keys);
+    keys = p.window_left < 0 || right < 0
+               ? p.keys
+               : smaller<int64_t>(int64_t{p.window_left} + right + queries, p.keys);
   }
 };
 
 // Some sizes of team that divide a sequence's tiles, best first.
 inline std::vector<int> rank_teams(const DecodeParams& params, const DecodeRow& row, int ctas) {
   constexpr double kSaturatingShare = 0.9;  // This part of the CTAs can draw all of the memory's bandwidth.
-  constexpr double kBalancedRows = 200;     // The products of so many rows take as long as loading their keys.
+  constexpr double kBalancedRows = 200;   // The products of so many rows take as long as loading their keys.
   constexpr double kUnhiddenShare = 0.2;  // Of the loads: they cost power even under the products.
   constexpr int kMostRanked = 4;
   const DecodeWork work(params, row);

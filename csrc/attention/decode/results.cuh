@@ -19,7 +19,8 @@ struct DecodedRow {
 
   __device__ void store_statistics(const DecodeParams& params, int sequence, RowStatistics statistics) const {
     const Problem& p = params.problem;
-    if (params.lse) params.lse[index] = statistics.max == FLT_MAX ? INFINITY : statistics.max + __logf(statistics.sum);
+    if (params.lse)
+      params.lse[index] = statistics.max == FLT_MAX ? INFINITY : statistics.max + __logf(statistics.sum);
     if (params.row_max) {
       const int64_t at = (int64_t{sequence} * p.heads() + head) * p.queries + query;
       params.row_max[at] = statistics.max;
@@ -36,8 +37,8 @@ __device__ inline float sink_of(const DecodeParams& params, const Piece& piece, 
   return sink == INFINITY ? FLT_MAX : sink;
 }
 
-// By a whole warp, which holds 16 rows of a piece from `first_row` on, and of the kernel's `Dim` columns those
-// from `first_column` on. `out` is not yet divided by the sums.
+// By a whole warp, which holds 16 rows of a piece from `first_row` on, and of the kernel's `Dim` columns
+// those from `first_column` on. `out` is not yet divided by the sums.
 template <class Element, int Dim, int Columns>
 __device__ __forceinline__ void store_piece(const DecodeParams& params, const DecodeWorkspace& workspace,
                                             const Piece& piece, int first_row, int first_column,
@@ -54,10 +55,10 @@ __device__ __forceinline__ void store_piece(const DecodeParams& params, const De
     if (piece.slot == Piece::kWhole) {
       const DecodedRow at(p, tile, row);
       if (has_statistics) at.store_statistics(params, tile.sequence, statistics[r]);
-      store_words<Columns>(
-          static_cast<Element*>(params.out) + at.index * p.value_dim + first_column,
-          exists ? p.value_dim - first_column : 0,
-          [&](int j) { return pack_pair<Element>(factor * out(r, 2 * j), factor * out(r, 2 * j + 1)); });
+      store_words<Columns>(static_cast<Element*>(params.out) + at.index * p.value_dim + first_column,
+                           exists ? p.value_dim - first_column : 0, [&](int j) {
+                             return pack_pair<Element>(factor * out(r, 2 * j), factor * out(r, 2 * j + 1));
+                           });
     } else if (exists) {
       const int at = piece.slot * workspace.rows + row;
       if (has_statistics) {

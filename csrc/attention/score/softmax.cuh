@@ -148,7 +148,8 @@ class OnlineSoftmax {
   __device__ __forceinline__ void exponentiate_row(Fragment<Columns>& scores, int r) {
     const float to_log2 = scale_ * kLog2E, addend = -shift(r);
 #pragma unroll
-    for (int c = 0; c < Columns / 4; ++c) row_sum_[r] += scores(r, c) = fast_exp2(fmaf(scores(r, c), to_log2, addend));
+    for (int c = 0; c < Columns / 4; ++c)
+      row_sum_[r] += scores(r, c) = fast_exp2(fmaf(scores(r, c), to_log2, addend));
   }
 
   // Likewise for weights of 2 to the power of exponent(score, r, c). Each pair is packed at once: behind a

@@ -66,7 +66,8 @@ struct DecodeConfig {
   static_assert(kConsumers + kWidens == 2, "The last warpgroup is a consumer or the widener.");
   static_assert(kKeys / 16 * kLoadedBoxes <= kWarpThreads, "A lane copies one box of one page.");
 
-  // Where a piece's queries lie. A lone consumer uses both stages in turn, so that the next piece's arrive early.
+  // Where a piece's queries lie. A lone consumer uses both stages in turn, so that the next piece's arrive
+  // early.
   struct QueryPlace {
     int stage;
     uint32_t item;

@@ -115,7 +115,8 @@ class DecodeConsumer {
 
   __device__ __forceinline__ void wait_for_values(Range keys, int first_key) {
     shared_.pipeline.wait(item_ - 1);
-    if (!Config::kWidens && !keys.contains(Range{first_key, first_key + kKeys})) clear_values(keys, first_key);
+    if (!Config::kWidens && !keys.contains(Range{first_key, first_key + kKeys}))
+      clear_values(keys, first_key);
   }
 
   // Rows outside `keys` have no weight, but 0 times NaN is NaN. Both consumers clear them all, and then need
@@ -141,11 +142,13 @@ class DecodeConsumer {
 
   __device__ __forceinline__ static float highest_in_row(Fragment<kKeys>& scores, int r) {
     float chains[4];
-    for_each_in_row(scores, r, [&](float score, int c) { chains[c % 4] = c < 4 ? score : fmaxf(chains[c % 4], score); });
+    for_each_in_row(scores, r,
+                    [&](float score, int c) { chains[c % 4] = c < 4 ? score : fmaxf(chains[c % 4], score); });
     return fmaxf(fmaxf(chains[0], chains[1]), fmaxf(chains[2], chains[3]));
   }
 
-  __device__ __forceinline__ void mask(Fragment<kKeys>& scores, int r, const Piece& piece, int first_key) const {
+  __device__ __forceinline__ void mask(Fragment<kKeys>& scores, int r, const Piece& piece,
+                                       int first_key) const {
     const int lane = fresh_lane_index(), row = piece.tile.first_row + first_row_ + lane / 4 + 8 * r;
     const Range seen = piece.band.seen_by(row / args_.params.problem.heads_per_kv);
     const unsigned past_begin = first_key + lane % 4 * 2 - seen.begin, count = seen.size();

@@ -32,12 +32,14 @@ __device__ void schedule_pieces(const DecodeArguments& args, PieceQueue& pieces)
   for_each_piece(args.params, shares, args.workspace, blockIdx.x,
                  [&](const Piece& piece) { pieces.push(number++, piece); });
   if (lane_index() == 0) pieces.push(number, {});
-  // Whoever waits for this kernel counts on the one before too. Any earlier CTA would keep a later from its SM.
+  // Whoever waits for this kernel counts on the one before too. Any earlier CTA would keep a later from its
+  // SM.
   if (args.params.is_independent && blockIdx.x == gridDim.x - 1) cutlass::arch::wait_on_dependent_grids();
 }
 
 template <class Entry>
-__global__ void __launch_bounds__(kDecodeThreads, 1) decode_kernel(const __grid_constant__ DecodeArguments args) {
+__global__ void __launch_bounds__(kDecodeThreads, 1)
+    decode_kernel(const __grid_constant__ DecodeArguments args) {
   using Config = DecodeConfig<Entry>;
   extern __shared__ __align__(1024) char bytes[];
   auto& shared = *reinterpret_cast<typename Config::Shared*>(bytes);
@@ -85,7 +87,8 @@ cudaError_t launch_decode(const DecodeParams& params, const Plan& plan, cudaStre
   JFA_RETURN_IF_ERROR(make_cache_map<Config::kCacheBytes>(args.key, p.key, p.key_dim, params, shares));
   JFA_RETURN_IF_ERROR(make_cache_map<Config::kCacheBytes>(args.value, p.value, p.value_dim, params, shares));
   JFA_RETURN_IF_ERROR(launch(decode_kernel<Entry>,
-                             {shares.ctas(), kDecodeThreads, sizeof(typename Config::Shared), true}, stream, args));
+                             {shares.ctas(), kDecodeThreads, sizeof(typename Config::Shared), true}, stream,
+                             args));
   return launch_combine<typename Config::Element>(params, shares, workspace, Config::kDim, stream);
 }
 

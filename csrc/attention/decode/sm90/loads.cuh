@@ -12,7 +12,8 @@ namespace jfa::attention::sm90 {
 
 // By one warp. A lane copies one box of one page, and looks that page up a block ahead.
 template <class Config, class Stages, class Pipeline>
-__device__ void load_blocks(const DecodeArguments& args, PieceQueue& pieces, Stages& stages, Pipeline& pipeline) {
+__device__ void load_blocks(const DecodeArguments& args, PieceQueue& pieces, Stages& stages,
+                            Pipeline& pipeline) {
   const Shares& shares = args.shares;
   const int index = lane_index() / Config::kLoadedBoxes, box = lane_index() % Config::kLoadedBoxes;
   uint32_t item = 0;
@@ -20,7 +21,8 @@ __device__ void load_blocks(const DecodeArguments& args, PieceQueue& pieces, Sta
     const int blocks = piece.blocks, kv_head = piece.tile.kv_head;
     // Keys that no other tile reads should not push the partial results out of L2.
     const bool is_alone = piece.band.rows.end * args.params.problem.heads_per_kv <= shares.tile_rows;
-    const auto hint = is_alone ? cute::TMA::CacheHintSm90::EVICT_FIRST : cute::TMA::CacheHintSm90::EVICT_NORMAL;
+    const auto hint =
+        is_alone ? cute::TMA::CacheHintSm90::EVICT_FIRST : cute::TMA::CacheHintSm90::EVICT_NORMAL;
     BlockCopy next(args.params, shares, piece, 0, index);
 #pragma unroll 1
     for (int block = 0; block < blocks; ++block) {
@@ -31,8 +33,8 @@ __device__ void load_blocks(const DecodeArguments& args, PieceQueue& pieces, Sta
       for (int is_value = 0; is_value < 2; ++is_value, ++item) {
         if (lane_index() == 0) pipeline.acquire_for_copy(item, bytes);
         __syncwarp();
-          copy.issue(stages[pipeline.stage(item)].boxes[box], is_value ? args.value : args.key,
-                     box * kBoxBytes / Config::kCacheBytes, kv_head, shares, pipeline.full_barrier(item), hint);
+        copy.issue(stages[pipeline.stage(item)].boxes[box], is_value ? args.value : args.key,
+                   box * kBoxBytes / Config::kCacheBytes, kv_head, shares, pipeline.full_barrier(item), hint);
       }
     }
   });

@@ -25,14 +25,15 @@ cudaError_t make_cache_map(CUtensorMap& map, const void* cache, int64_t dim, con
                                                    {pages, page_size * p.kv_heads * dim, 1}});
 }
 
-// The index-th copy of a block. Those wholly outside the piece's keys are not made, and their table entries are not
-// read. A page number out of range reads zeros.
+// The index-th copy of a block. Those wholly outside the piece's keys are not made, and their table entries
+// are not read. A page number out of range reads zeros.
 struct BlockCopy {
   bool is_needed;
   int first_row;  // In the block.
   int page, first_slot;
 
-  __device__ BlockCopy(const DecodeParams& params, const Shares& shares, const Piece& piece, int block, int index = lane_index()) {
+  __device__ BlockCopy(const DecodeParams& params, const Shares& shares, const Piece& piece, int block,
+                       int index = lane_index()) {
     const Paging& paging = params.paging;
     first_row = index * shares.copy_keys;
     const int key = piece.first_key + block * shares.block_keys + first_row;
@@ -55,8 +56,8 @@ struct BlockCopy {
                         uint64_t* barrier, cute::TMA::CacheHintSm90 hint) const {
     if (!is_needed) return;
     cute::SM90_TMA_LOAD_4D::copy(&map, barrier, uint64_t(hint),
-                                 static_cast<char*>(box) + first_row * kBoxBytes, column,
-                                 kv_head, first_slot, page);
+                                 static_cast<char*>(box) + first_row * kBoxBytes, column, kv_head, first_slot,
+                                 page);
   }
 };
 
