@@ -141,7 +141,7 @@ class DecodeConsumer {
   }
 
   __device__ __forceinline__ static float highest_in_row(Fragment<kKeys>& scores, int r) {
-    float chains[4];
+    float chains[4] = {};
     for_each_in_row(scores, r,
                     [&](float score, int c) { chains[c % 4] = c < 4 ? score : fmaxf(chains[c % 4], score); });
     return fmaxf(fmaxf(chains[0], chains[1]), fmaxf(chains[2], chains[3]));
