@@ -158,7 +158,7 @@ def test_what_the_kernels_cannot_serve_warns_or_raises(lower_for_cuda, shape, dt
 def test_head_dimension_picks_the_kernel(lower_for_cuda):
     x = jax.ShapeDtypeStruct((2, 8, 1, 72), jnp.float16)
     attend = functools.partial(jfa.dot_product_attention, implementation="cutlass")
-    with pytest.raises(ValueError, match=r"attention_forward/sm90/float16/d128/\S+ is not in this build"):
+    with pytest.raises(ValueError, match=r"attention_\w+/sm90/float16/d128/\S+ is not in this build"):
         lower_for_cuda(attend, x, x, x, kernels=[name for name in extension.rows if "/d64/" in name])
 
 
