@@ -52,7 +52,7 @@ inline std::optional<Plan> decoding_partner(const Params& p, int most_queries, G
   return std::nullopt;
 }
 
-// A family's rows that serve the problem with the least to spare.
+// A family's rows that serve the problem with the least to spare, best first.
 inline std::vector<Kernel<Row>> tightest_rows(const Params& p, Family family) {
   std::vector<Kernel<Row>> rows;
   for (const auto& row : table<Row>()) {
@@ -63,6 +63,11 @@ inline std::vector<Kernel<Row>> tightest_rows(const Params& p, Family family) {
     if (!rows.empty() && row.key_dim < rows[0].key_dim) rows.clear();
     if (rows.empty() || row.key_dim == rows[0].key_dim) rows.push_back(row);
   }
+  // Tall tiles pay on whole prompts. On chunks they waste rows, and are too few to keep the SMs level.
+  constexpr int kPromptQueries = 512, kPromptRows = 1 << 17;
+  const bool has_prompts = p.tokens / p.sequences >= kPromptQueries && p.tokens * p.heads() >= kPromptRows;
+  std::ranges::stable_sort(rows, {},
+                           [&](const Row& row) { return has_prompts ? -row.tile_rows : row.tile_rows; });
   return rows;
 }
 
@@ -79,7 +84,10 @@ inline std::vector<Plan> plans_of_row(const Params& p, const Kernel<Row>& row, G
     return count_bytes<Workspace>(own, Schedule(own, row, gpu.multiprocessors));
   };
   std::vector<Plan> plans;
-  const int few = attention::most_paged_queries(p.heads_per_kv);
+  // The decoding kernel packs all heads, so it also takes the sequences that would fill only one consumer
+  // here.
+  const int packed = Schedule::packed_heads(p, row);
+  const int few = larger(attention::most_paged_queries(p.heads_per_kv), 64 / packed);
   if (const auto partner = row.family == Family::kSm90 ? decoding_partner(p, few, gpu) : std::nullopt) {
     const int64_t both = partner->workspace_bytes + bytes(few);
     plans.push_back({row.name, {{"decoded_queries", few}}, gpu.multiprocessors, both});

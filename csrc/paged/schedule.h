@@ -50,25 +50,28 @@ struct alignas(16) Tile {
 struct Schedule {
   // Splitting aims at so many tiles for each CTA, which also bounds the partial results.
   static constexpr int kTilesPerCta = 3;
-  static constexpr int kMaxSplits = 128;  // The combine reads a row's splits one after another.
+  static constexpr int kFewestBlocks = 8;  // Fewer do not repay a split's partial result.
+  static constexpr int kMaxSplits = 128;   // The combine reads a row's splits one after another.
 
   int tile_rows, block_keys, ctas;
   int packed, groups;  // `groups` of `packed` heads make up all query heads.
   int copy_keys;       // A block starts on a multiple of this, and no such run of keys crosses a page.
-  int fewest_blocks;   // Fewer do not repay a split's partial result.
   int most_split_entries, most_entries;
+
+  // TMA copies 64 rows as whole queries.
+  static int packed_heads(const Params& p, const Row& row) {
+    return row.family == Family::kSm90 ? std::gcd(p.heads_per_kv, 64) : p.heads_per_kv;
+  }
 
   Schedule(const Params& p, const Row& row, int multiprocessors)
       : tile_rows(row.tile_rows),
         block_keys(row.block_keys),
         ctas(multiprocessors * ctas_per_multiprocessor(row)),
-        // TMA copies 64 rows as whole queries.
-        packed(row.family == Family::kSm90 ? std::gcd(p.heads_per_kv, 64) : p.heads_per_kv),
+        packed(packed_heads(p, row)),
         groups(p.heads() / packed),
-        copy_keys(row.family == Family::kSm90 ? std::gcd(std::gcd(p.page_size, 64), block_keys) : 1),
-        fewest_blocks(8) {
+        copy_keys(row.family == Family::kSm90 ? std::gcd(std::gcd(p.page_size, 64), block_keys) : 1) {
     const int positions = p.tokens * packed / tile_rows + smaller(p.sequences, p.tokens / p.fewest_queries);
-    const int splits = count_splits(divide_up(p.capacity(), block_keys), fewest_blocks);
+    const int splits = count_splits(divide_up(p.capacity(), block_keys), kFewestBlocks);
     most_split_entries =
         splits > 1 ? smaller<int64_t>(kTilesPerCta * ctas / groups, int64_t{positions} * splits) : 0;
     most_entries = positions + most_split_entries;
@@ -87,7 +90,7 @@ struct Schedule {
   // How many blocks a split should have, if positions() times blocks() adds up to `work` over the sequences.
   JFA_HOST_DEVICE int split_blocks(int64_t work) const {
     if (most_split_entries == 0) return kMaxKeys;
-    return clamped<int64_t>(divide_up(work, kTilesPerCta * ctas / groups), fewest_blocks, kMaxKeys);
+    return clamped<int64_t>(divide_up(work, kTilesPerCta * ctas / groups), kFewestBlocks, kMaxKeys);
   }
 
   JFA_HOST_DEVICE static int count_splits(int blocks, int split_blocks) {

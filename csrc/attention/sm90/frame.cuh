@@ -5,6 +5,8 @@
 //   warp 1          schedule()        one thread claims tiles, and describes them in the TileQueue
 //   warps 2 and 3   run_spare_warp()  whatever else the kernel wants done beside its products
 //   the others      consume()         `kConsumers` warpgroups, each with 64 rows of a tile
+//
+// A kernel that sets `kWidenerRegisters` has one more warpgroup after those, which runs widen().
 #pragma once
 
 #include <cutlass/arch/grid_dependency_control.h>
@@ -45,7 +47,17 @@ static cudaError_t launch_zero(void* first, int64_t vectors, cudaStream_t stream
 }
 
 template <class Kernel>
-constexpr int kKernelThreads = (1 + Kernel::kConsumers) * kWarpgroupThreads;
+constexpr int kWidenerRegisters = 0;
+
+template <class Kernel>
+  requires(Kernel::kWidenerRegisters > 0)
+constexpr int kWidenerRegisters<Kernel> = Kernel::kWidenerRegisters;
+
+template <class Kernel>
+constexpr int kWarpgroups = 1 + Kernel::kConsumers + (kWidenerRegisters<Kernel> > 0);
+
+template <class Kernel>
+constexpr int kKernelThreads = kWarpgroups<Kernel> * kWarpgroupThreads;
 
 template <class Kernel>
 __global__ void __launch_bounds__(kKernelThreads<Kernel>, 1)
@@ -63,8 +75,9 @@ __global__ void __launch_bounds__(kKernelThreads<Kernel>, 1)
 
   // The first warpgroup gives most of its registers to the consumers. A lone consumer has enough as it is.
   constexpr int kRegisters =
-      65536 / kKernelThreads<Kernel> / 8 * 8 * (1 + Kernel::kConsumers);  // Of one thread in each warpgroup.
-  constexpr int kConsumerRegisters = (kRegisters - Kernel::kProducerRegisters) / Kernel::kConsumers / 8 * 8;
+      65536 / kKernelThreads<Kernel> / 8 * 8 * kWarpgroups<Kernel>;  // Of one thread in each warpgroup.
+  constexpr int kConsumerRegisters =
+      (kRegisters - Kernel::kProducerRegisters - kWidenerRegisters<Kernel>) / Kernel::kConsumers / 8 * 8;
   const int warp = warp_index();
   if (warp < kWarpgroupWarps) {
     if constexpr (Kernel::kConsumers > 1) cutlass::arch::warpgroup_reg_dealloc<Kernel::kProducerRegisters>();
@@ -76,6 +89,12 @@ __global__ void __launch_bounds__(kKernelThreads<Kernel>, 1)
       Kernel::run_spare_warp(args, shared, warp - 2);
     }
   } else {
+    if constexpr (kWidenerRegisters<Kernel> > 0) {
+      if (const int own = warp - (1 + Kernel::kConsumers) * kWarpgroupWarps; own >= 0) {
+        cutlass::arch::warpgroup_reg_dealloc<kWidenerRegisters<Kernel>>();
+        return Kernel::widen(shared, own);
+      }
+    }
     if constexpr (Kernel::kConsumers > 1) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
     Kernel::consume(args, shared, warp - kWarpgroupWarps);
   }

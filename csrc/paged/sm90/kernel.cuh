@@ -27,20 +27,18 @@ class Prefill {
   static constexpr int kDim = kRow.key_dim, kKeys = kRow.block_keys;
   static constexpr bool kWidens = kRow.page_bits == 8;
   using Element = ElementOf<kRow.dtype>;
-  static constexpr int kTileConsumers = kRow.tile_rows / kWgmmaRows,
-                       kWarps = kTileConsumers * kWarpgroupWarps;
+  static constexpr int kWarps = kRow.tile_rows / kWarpRows;
   static constexpr int kLandings = kWidens ? 2 : 1;
   // With four warpgroups, ptxas takes no instruction that names more than 128 registers.
   static constexpr int kValueParts = kWidens && kDim > 128 ? 2 : 1;
-  using Writer = std::conditional_t<(kDim * kKeys * kRow.stages > 2 * 128 * 128 || kDim > 128 || kWidens),
-                                    ShufflingRowWriter, StagedRowWriter>;
+  using Writer = std::conditional_t<(kDim > 128 || kWidens), ShufflingRowWriter, StagedRowWriter>;
   enum { kOfKeys, kOfValues };
   static_assert(kRow.stages >= 2, "A step holds its own keys and the values of the step before.");
   static_assert(kRow.tile_rows % kWgmmaRows == 0 && kKeys % kPageMultiple == 0 && kDim % kBoxWidth == 0);
 
  public:
-  static constexpr int kConsumers = kTileConsumers + kWidens;  // To the frame, the widener is one too.
-  static constexpr int kProducerRegisters = kTileConsumers == 3 ? 32 : 40;
+  static constexpr int kConsumers = kRow.tile_rows / kWgmmaRows;
+  static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 40, kWidenerRegisters = kWidens ? 56 : 0;
 
   struct Arguments {
     Work work;
@@ -48,11 +46,11 @@ class Prefill {
   };
 
   struct Shared {
-    SharedMatrix<Element, kWgmmaRows, kDim> queries[kTileConsumers];
+    SharedMatrix<Element, kWgmmaRows, kDim> queries[kConsumers];
     SharedMatrix<Element, kKeys, kDim> blocks[2][kRow.stages];
     attention::sm90::OnlyIf<kWidens, NarrowBlock<kKeys, kDim>[2][kLandings]> narrow_blocks;
     Writer writers[kWarps];
-    Pipeline<1> query_pipelines[kTileConsumers];
+    Pipeline<1> query_pipelines[kConsumers];
     Pipeline<kRow.stages> pipelines[2];
     Pipeline<kLandings> landings[2];
     TileQueue<ScaledTile> tiles;
@@ -61,7 +59,7 @@ class Prefill {
       for (auto& pipeline : query_pipelines) pipeline.init(kWarpgroupWarps);
       for (auto& pipeline : pipelines) pipeline.init(kWarps, kWidens ? kWidenerWarps : 1);
       for (auto& pipeline : landings) pipeline.init(kWidenerWarps);
-      tiles.init(kConsumers * kWarpgroupWarps + 3);
+      tiles.init(kWarps + 3 + kWidens * kWarpgroupWarps);
     }
   };
 
@@ -73,7 +71,7 @@ class Prefill {
         blockIdx.x < counts.working_ctas ? counts.tiles : 0, &counts.claimed_tiles,
         [&](int index, int, ScaledTile& tile) { tile = ScaledTile(args.work, index); },
         [&](const ScaledTile& tile) {
-          for (int consumer = 0; consumer < kTileConsumers; ++consumer) {
+          for (int consumer = 0; consumer < kConsumers; ++consumer) {
             attention::sm90::prefetch_rows<kDim>(args.query, queries_of(args, tile, consumer));
           }
         });
@@ -81,7 +79,7 @@ class Prefill {
 
   __device__ static void produce(const Arguments& args, Shared& shared) {
     for (uint32_t number = 0; shared.tiles.wait(number); shared.tiles.release_alone(number++)) {
-      for (int consumer = 0; consumer < kTileConsumers; ++consumer) {
+      for (int consumer = 0; consumer < kConsumers; ++consumer) {
         const auto rows = queries_of(args, shared.tiles[number], consumer);
         auto& to = shared.queries[consumer];
         attention::sm90::copy_rows(to, args.query, rows,
@@ -115,15 +113,22 @@ class Prefill {
     });
   }
 
+  __device__ __forceinline__ static void widen(Shared& shared, int warp) {
+    const int which = warp / kWidenerWarps;
+    auto& pipeline = shared.pipelines[which];
+    auto& landing = shared.landings[which];
+    for_each_block(shared, [&](const Tile& tile, int, int first_key, uint32_t step) {
+      landing.wait(step);
+      pipeline.acquire(step);
+      widen_block(shared.blocks[which][pipeline.stage(step)],
+                  shared.narrow_blocks[which][landing.stage(step)], written_rows(tile, first_key),
+                  warp % kWidenerWarps);
+      pipeline.commit_by_warp(step);
+      landing.release(step);
+    });
+  }
+
   __device__ __forceinline__ static void consume(const Arguments& args, Shared& shared, int warp) {
-    if constexpr (kWidens) {
-      // The frame gave the three warpgroups equal shares of the registers.
-      if (warp >= kWarps) {
-        cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
-        return widen(shared, (warp - kWarps) / kWidenerWarps, warp % kWidenerWarps);
-      }
-      cutlass::arch::warpgroup_reg_alloc<216>();
-    }
     if (shared.tiles.wait(0)) Prefill(args, shared, warp).run();
   }
 
@@ -139,19 +144,6 @@ class Prefill {
     }
   }
 
-  __device__ __forceinline__ static void widen(Shared& shared, int which, int warp) {
-    auto& pipeline = shared.pipelines[which];
-    auto& landing = shared.landings[which];
-    for_each_block(shared, [&](const Tile& tile, int, int first_key, uint32_t step) {
-      landing.wait(step);
-      pipeline.acquire(step);
-      widen_block(shared.blocks[which][pipeline.stage(step)],
-                  shared.narrow_blocks[which][landing.stage(step)], written_rows(tile, first_key), warp);
-      pipeline.commit_by_warp(step);
-      landing.release(step);
-    });
-  }
-
   __device__ Prefill(const Arguments& args, Shared& shared, int warp)
       : args_(args), shared_(shared), warp_(warp), consumer_(warp / kWarpgroupWarps) {}
 
@@ -162,7 +154,7 @@ class Prefill {
   }
 
   __device__ __forceinline__ void run() {
-    PingPong<kTileConsumers>::begin(consumer_);
+    PingPong<kConsumers>::begin(consumer_);
     for (; shared_.tiles.wait(tile_); ++tile_) {
       const ScaledTile& tile = shared_.tiles[tile_];
       blocks_left_ = warp_uniform(tile.blocks);
@@ -178,7 +170,7 @@ class Prefill {
     rows(tile_ - 1).store_statistics(softmax_, out_factors_);
     wait_wgmma<0>(out_, weights_);
     rows(tile_ - 1).store_out(shared_.writers[warp_], out_, out_factors_);
-    PingPong<kTileConsumers>::end(consumer_);
+    PingPong<kConsumers>::end(consumer_);
   }
 
   // A tile's first step also ends the tile before it.
@@ -190,10 +182,10 @@ class Prefill {
     Fragment<kKeys> scores;
 
     pipeline(kOfKeys).wait(step_);
-    PingPong<kTileConsumers>::wait(consumer_);
+    PingPong<kConsumers>::wait(consumer_);
     issue_wgmma(scores, shared_.queries[consumer_].rows(), block(kOfKeys, step_).rows());
     issue_weighted_values(has_previous);
-    PingPong<kTileConsumers>::signal(consumer_);
+    PingPong<kConsumers>::signal(consumer_);
 
     if constexpr (First) {
       if (has_previous) rows(tile_ - 1).store_statistics(softmax_, out_factors_);
