@@ -23,7 +23,8 @@ def write_pages(
     """Writes each sequence's last keys or values into its pages, for `paged_attention` to read.
 
     Under `jax.jit` with `pages` donated, it copies nothing. Padding writes nothing, and neither does a token
-    whose position lies outside the table or whose page lies outside `pages`.
+    whose position lies outside the table or whose page lies outside `pages`. If two tokens go to one slot,
+    what it then holds is unspecified.
 
     Args:
         pages: [P, page size, Hkv, D], in a floating-point dtype or float8_e4m3fn.
