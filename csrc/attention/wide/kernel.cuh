@@ -85,7 +85,8 @@ cudaError_t launch_wide(const DecodeParams& params, const Plan& plan, cudaStream
   constexpr int kCacheBytes = Entry::kRow.cache_bits / 8;
   const Problem& p = params.problem;
   const Shares shares(params, Entry::kRow, plan);
-  // Neighbours in a team share a KV head if its tiles come in pairs, whatever the sequence.
+  // Neighbours in a team share a KV head if its tiles come in pairs, whatever the sequence. Both CTAs of a
+  // cluster then get the same blocks, without which they would wait for each other for ever.
   const bool has_pairs = params.paging.table ? p.heads_per_kv % (2 * kTileRows) == 0
                                              : divide_up(p.queries * p.heads_per_kv, kTileRows) % 2 == 0;
   Arguments args{params,

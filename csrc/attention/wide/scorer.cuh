@@ -27,7 +27,7 @@ class Scorer {
       const DecodeParams& params = args_.params;
       load_queries(piece.tile);
       const float scale = scale_of(piece.tile);
-      // Otherwise the scale folds into the softmax's exponents.
+      // With no cap, a positive scale folds into the softmax's exponents.
       const bool makes_logits = warp_uniform(params.problem.soft_cap != 0 || !(scale > 0));
       softmax_ = decltype(softmax_)(makes_logits ? 1 : scale);
 #pragma unroll

@@ -29,7 +29,7 @@ class Summer {
         const uint32_t stage = pipeline.stage(step_), item = Shared::value_item(step_, half_);
         if (block < blocks - 1) widen(step_ + 1);
         pipeline.wait(step_);
-        cutlass::arch::fence_view_async_shared();  // For the scorer's stores: it has no time to spare.
+        cutlass::arch::fence_view_async_shared();  // For the scorer's stores, by every reader.
         rescale(out, shared_.corrections[stage]);
         clear_unseen(shared_.half(item), piece.keys, piece.first_key + block * kBlockKeys);
 #pragma unroll
