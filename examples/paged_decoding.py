@@ -8,6 +8,7 @@ import argparse
 import dataclasses
 import functools
 import sys
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +41,7 @@ def project(weights: jax.Array, x: jax.Array) -> list[jax.Array]:
 # Donating the cache lets XLA update it in place.
 @functools.partial(jax.jit, donate_argnames="cache", static_argnames="implementation")
 def layer(
-    weights: jax.Array, cache: Cache, x: jax.Array, batch: dict[str, jax.Array], implementation: str | None
+    weights: jax.Array, cache: Cache, x: jax.Array, batch: dict[str, Any], implementation: Any
 ) -> tuple[jax.Array, Cache]:
     query, key, value = project(weights, x)
     cache = jfa.write_pages(cache[0], key, **batch), jfa.write_pages(cache[1], value, **batch)

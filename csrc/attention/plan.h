@@ -57,7 +57,9 @@ std::vector<Kernel<Row>> tightest_rows(const Problem& p, Features needed, Family
   return rows;
 }
 
-inline int widest_tiled_dim() { return std::ranges::max(table<ForwardRow>(), {}, &ForwardRow::key_dim).key_dim; }
+inline int widest_tiled_dim() {
+  return std::ranges::max(table<ForwardRow>(), {}, &ForwardRow::key_dim).key_dim;
+}
 
 inline bool is_wide(const Problem& p) { return larger(p.key_dim, p.value_dim) > widest_tiled_dim(); }
 
@@ -102,12 +104,13 @@ inline std::vector<int> rank_kv_splits(const Problem& p, int ctas) {
   return ranked;
 }
 
-// A plain row's steps run on across tiles, which makes it the fastest on short and narrow caches, where there are
-// no heads to pack and enough to fill the SMs.
+// A plain row's steps run on across tiles, which makes it the fastest on short and narrow caches, where there
+// are no heads to pack and enough to fill the SMs.
 inline bool decodes_in_plain_tiles(const Problem& p, Gpu gpu) {
   constexpr int kMostKeys = 2048;
-  return needed_features(p) == Features::kPlain && larger(p.key_dim, p.value_dim) <= 64 && p.heads_per_kv == 1 &&
-         p.batch * p.kv_heads >= gpu.multiprocessors && (p.keys <= kMostKeys || p.query_segments);
+  return needed_features(p) == Features::kPlain && larger(p.key_dim, p.value_dim) <= 64 &&
+         p.heads_per_kv == 1 && p.batch * p.kv_heads >= gpu.multiprocessors &&
+         (p.keys <= kMostKeys || p.query_segments);
 }
 
 // Whether the decoding kernel has all of the problem's options.
@@ -143,8 +146,8 @@ inline double decoding_time_ratio(const DecodeParams& params, const ForwardRow& 
   const DecodeWork work(params, row);
   const double waves = double(p.batch) * p.kv_heads * work.row_tiles / gpu.multiprocessors;
   const double walk = slowdown * (work.keys + kStartKeys);
-  const double time =
-      smaller(std::ceil(waves) * walk, waves * walk + kCombineKeys) * row.tile_rows * (row.key_dim + row.value_dim);
+  const double time = smaller(std::ceil(waves) * walk, waves * walk + kCombineKeys) * row.tile_rows *
+                      (row.key_dim + row.value_dim);
 
   const int64_t tiles = int64_t{p.batch} * p.heads() * divide_up(p.queries, tiled.tile_queries);
   const double tiled_walk = round_up(larger(typical_keys(p), 1), tiled.block_keys) * 100.0 / tiled.speed;
@@ -155,7 +158,7 @@ inline double decoding_time_ratio(const DecodeParams& params, const ForwardRow& 
 // Puts the decoding kernel's plans before Hopper's others or, for a tuner, its best one after them.
 inline void add_decoding_plans(std::vector<Plan>& plans, const ForwardParams& params, const ForwardRow& tiled,
                                Gpu gpu) {
-  constexpr int kFewRows = 64;            // Then every kernel waits for memory, and this one wastes the least.
+  constexpr int kFewRows = 64;  // Then every kernel waits for memory, and this one wastes the least.
   constexpr double kHopelessRatio = 1.3;  // The estimate is never so wrong.
   const Problem& p = params.problem;
   const DecodeParams decoding = as_decoding(params);
@@ -197,7 +200,8 @@ inline std::vector<Plan> plan_forward(const ForwardParams& params, Gpu gpu) {
       plans.push_back({row.name, {}, gpu.multiprocessors, count_bytes<ForwardWorkspace>(p, row, 1)});
     }
     if (family != Family::kSm90 || rows.empty()) continue;
-    if (decodes_in_plain_tiles(p, gpu)) std::rotate(plans.begin() + first, plans.begin() + first_tiled, plans.end());
+    if (decodes_in_plain_tiles(p, gpu))
+      std::rotate(plans.begin() + first, plans.begin() + first_tiled, plans.end());
     if (decode_serves(p)) add_decoding_plans(plans, params, rows.front(), gpu);
   }
   return plans;

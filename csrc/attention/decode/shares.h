@@ -7,8 +7,8 @@
 //   share  A team's part of the line on which all tasks lie end to end. Shares are equally long.
 //   piece  The blocks of one tile that fall into one share.
 //
-// A tile that is cut into several pieces leaves partial results for the combine. Only a share's first and last
-// piece can be such, which bounds the workspace. The idea of the line is FlashMLA's.
+// A tile that is cut into several pieces leaves partial results for the combine. Only a share's first and
+// last piece can be such, which bounds the workspace. The idea of the line is FlashMLA's.
 #pragma once
 
 #include <numeric>
@@ -41,7 +41,8 @@ JFA_HOST_DEVICE Sequence read_sequence(const DecodeParams& params, int index) {
     const int window = paging.window ? *paging.window : p.window_left < 0 ? length : p.window_left;
     sequence.first_token = first;
     sequence.queries = queries <= p.queries ? queries : 0;
-    sequence.band = {{0, queries}, {0, window < 0 ? 0 : length}, {offset - clamped(window, 0, length), offset + 1}};
+    sequence.band = {
+        {0, queries}, {0, window < 0 ? 0 : length}, {offset - clamped(window, 0, length), offset + 1}};
   } else {
     sequence.first_token = int64_t{index} * p.queries;
     sequence.queries = p.queries;
@@ -126,7 +127,8 @@ struct Shares {
 
   // Calls visit(piece) for each piece of a CTA, and fills in `cut` if it has one.
   template <class Visit>
-  JFA_HOST_DEVICE void walk(const DecodeParams& params, int cta, ShareStart start, Cut* cut, Visit visit) const {
+  JFA_HOST_DEVICE void walk(const DecodeParams& params, int cta, ShareStart start, Cut* cut,
+                            Visit visit) const {
     const int64_t begin = cta / team * start.share_length;
     const int64_t length = smaller(start.share_length, start.line_length - begin);
     int64_t at = start.position - begin;  // Of the next task, from the share's beginning.
@@ -137,8 +139,9 @@ struct Shares {
       int task = at < 0 ? smaller<int64_t>(-at / step, all_tasks) : 0;
       for (at += int64_t{task} * step; task < all_tasks && at < length; ++task, at += step) {
         Range own{0, all_blocks};
-        if (splits) own = {larger(-int(at < 0 ? at : 0) - kStartBlocks, 0),
-                           int(smaller<int64_t>(length - at - kStartBlocks, all_blocks))};
+        if (splits)
+          own = {larger(-int(at < 0 ? at : 0) - kStartBlocks, 0),
+                 int(smaller<int64_t>(length - at - kStartBlocks, all_blocks))};
         // From both ends in turn, for kernels that skip what a causal tile does not see.
         const int tile = (task % 2 ? all_tasks - 1 - task / 2 : task / 2) * team + cta % team;
         Piece piece;
@@ -177,14 +180,15 @@ struct Shares {
     const int per_head = row_tiles(p, sequence.queries), first_row = tile % larger(per_head, 1) * tile_rows;
     if (tile >= p.kv_heads * per_head) return false;
     const int rows = smaller(sequence.queries * p.heads_per_kv - first_row, tile_rows);
-    piece = {{sequence.first_token, index, tile / per_head, first_row, rows},
-             sequence.band,
-             sequence.keys,
-             sequence.band.seen_by_all({first_row / p.heads_per_kv, divide_up(first_row + rows, p.heads_per_kv)}),
-             first_key(sequence) + own_blocks.begin * block_keys,
-             own_blocks.size(),
-             Piece::kWhole,
-             own_blocks.begin == 0};
+    piece = {
+        {sequence.first_token, index, tile / per_head, first_row, rows},
+        sequence.band,
+        sequence.keys,
+        sequence.band.seen_by_all({first_row / p.heads_per_kv, divide_up(first_row + rows, p.heads_per_kv)}),
+        first_key(sequence) + own_blocks.begin * block_keys,
+        own_blocks.size(),
+        Piece::kWhole,
+        own_blocks.begin == 0};
     return true;
   }
 };
