@@ -53,7 +53,6 @@ class Chunk {
         index_((int64_t{batch} * p.heads + head) * (2 * pairs(p)) + index) {}
 
   __device__ bool has(int token) const { return token < count_; }
-  __device__ int nearest(int token) const { return smaller(token, count_ - 1); }  // That the row has.
   __device__ bool is_first_of_pair() const { return index_ % 2 == 0; }
 
   // Entry `column` of a token in an array [B, T, H, Width].

@@ -53,8 +53,7 @@ struct Gradients {
 
   __device__ static void run(const Params& p) {
     Shared& shared = shared_memory<Shared>();
-    const int head = blockIdx.x / kCtasPerPair, row = head / p.heads;
-    const Chunk chunk(p, row / pairs(p), head % p.heads, row % pairs(p) * 2);
+    const Chunk chunk = chunk_of(p, blockIdx.x);
 
     start_copies(p, shared, chunk);
     State state = load_state(chunk, p.states), d_state = load_state(chunk, p.d_states);
@@ -77,6 +76,7 @@ struct Gradients {
     shared.by_pair.waiting[threadIdx.x] = d[1];
 #pragma unroll 1
     for (int first = 0; first < kPair; first += kChunk) {
+      if (first > 0) prefetch_successor(p);
       const RunOperands operands(load_run(p, shared, first));
       #pragma unroll 1
       for (int runs = 2; runs > 0; --runs) halve_span(d[0], operands, matrices, first, runs);
@@ -87,6 +87,31 @@ struct Gradients {
   }
 
  private:
+  // Heads come first, as they do in memory.
+  __device__ static Chunk chunk_of(const Params& p, unsigned cta) {
+    const int head = cta / kCtasPerPair, row = head / p.heads;
+    return {p, row / pairs(p), head % p.heads, row % pairs(p) * 2};
+  }
+
+  // Brings into L2 what the CTA that takes this one's place will need first. Those of a pair share the work.
+  __device__ __forceinline__ static void prefetch_successor(const Params& p) {
+    unsigned multiprocessors;
+    asm("mov.u32 %0, %%nsmid;" : "=r"(multiprocessors));
+    const unsigned cta = blockIdx.x + kMinCtas * multiprocessors, part = cta % kCtasPerPair;
+    if (cta >= gridDim.x) return;
+    const Chunk chunk = chunk_of(p, cta);
+    const auto prefetch = [&](const void* array, int bytes) {
+      cute::SM90_BULK_COPY_G2S::PREFETCH::copy(static_cast<const char*>(array) + part * bytes, bytes);
+    };
+    constexpr int kTokenBytes = 2 * sizeof(Values) / kCtasPerPair, kStateBytes = 2 * kChannels * kDim;
+    if (warp_index() == 0 && cute::elect_one_sync()) {
+      prefetch(chunk.state_words(p.states, 0, 0), kStateBytes), prefetch(chunk.state_words(p.d_states, 0, 0), kStateBytes);
+      prefetch(chunk.saved_tokens(p.errors), kTokenBytes), prefetch(chunk.saved_tokens(p.solved_d_u), kTokenBytes);
+    }
+    const int token = threadIdx.x / 2;
+    if (chunk.has(token)) cute::prefetch(chunk.template at<Element>(p.d_out, token, part * kChannels + threadIdx.x % 2 * 32));
+  }
+
   __device__ static int first_channel() { return blockIdx.x % kCtasPerPair * kChannels; }
 
   // Among the CTA's. A thread's two rows are this channel and the next.

@@ -29,16 +29,6 @@ cudaError_t launch_body(const Arguments& p, int ctas_per_head, cudaStream_t stre
   return launch(kda_kernel<Body, Arguments>, shape, stream, p);
 }
 
-// For an array [B, T, heads, width], with the widths counted in 16 bits.
-inline cudaError_t make_chunk_map(CUtensorMap& map, const void* array, const Params& p, int heads, int width, int box_width) {
-  const int64_t token = int64_t{heads} * width;
-  return make_tensor_map(map, array,
-                         {{kBoxWidth, 1, kBoxWidth},
-                          {p.length, token, kChunk},
-                          {token / kBoxWidth, kBoxWidth, box_width / kBoxWidth},
-                          {p.batch, token * p.length, 1}});
-}
-
 // As passes.cuh wants them.
 template <class Entry>
 struct Kernels {
@@ -47,18 +37,18 @@ struct Kernels {
   static constexpr bool kOverlaps = true;
 
   static cudaError_t matrices(const Params& p, cudaStream_t stream) {
-    return p.one_decay ? launch_body<Matrices<C, true>>(p, pairs(p), stream)
-                       : launch_body<Matrices<C, false>>(p, pairs(p), stream);
+    MappedParams arguments{p, {}, {}, {}};
+    JFA_RETURN_IF_ERROR(map_keys(arguments, kDim, Matrices<C, false>::kChannels));
+    return p.one_decay ? launch_body<Matrices<C, true>>(arguments, pairs(p), stream)
+                       : launch_body<Matrices<C, false>>(arguments, pairs(p), stream);
   }
 
   template <ScanKind Which>
   static cudaError_t scan(const Params& p, cudaStream_t stream) {
     constexpr bool kSaves = Which != ScanKind::kReverseSummary;
     using Body = Scan<C, kSaves ? Which : ScanKind::kReverse>;
-    ScanParams arguments{p, {}, {}, {}, {}, {}, kSaves};
-    JFA_RETURN_IF_ERROR(make_chunk_map(arguments.q_map, p.q, p, p.key_heads, kDim, kDim));
-    JFA_RETURN_IF_ERROR(make_chunk_map(arguments.k_map, p.k, p, p.key_heads, kDim, kDim));
-    if (!p.one_decay) JFA_RETURN_IF_ERROR(make_chunk_map(arguments.g_map, p.g, p, p.heads, 2 * kDim, 2 * kDim));
+    ScanParams arguments{{p, {}, {}, {}}, {}, {}, kSaves};
+    JFA_RETURN_IF_ERROR(map_keys(arguments, kDim, kDim));
     const auto map_values = [&](CUtensorMap& map, const void* array) {
       return array ? make_chunk_map(map, array, p, p.heads, kDim, Body::Producer::kValues) : cudaSuccess;
     };

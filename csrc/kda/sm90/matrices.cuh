@@ -5,6 +5,9 @@
 // these borders, and is split there: both factors are at most 1, and neither depends on a later token.
 #pragma once
 
+#include <cutlass/arch/barrier.h>
+
+#include "kda/sm90/copies.cuh"
 #include "kda/sm90/tf32.cuh"
 
 namespace jfa::kda::sm90 {
@@ -15,27 +18,66 @@ struct Matrices {
   using Chunk = sm90::Chunk<Config>;
   static constexpr int kDim = Config::kDim;
   static constexpr int kWarps = 2, kThreads = kWarps * kWarpThreads, kMinCtas = 6;
+  static constexpr int kChannels = kBoxWidth;  // That a warp holds at once. Other warps hide its waits.
 
-  struct WarpShared {
+  struct Inputs {
+    SharedMatrix<Element, kChunk, kChannels> q, k;
+    Tile<kChunk> g[kChannels / kWarpThreads];
+  };
+
+  struct Sums {
     ChunkMatrices result;
     float a[kChunk][kChunk + 4];  // Only what lies below the diagonal has a meaning.
   };
-  using Shared = WarpShared[kWarps];
+
+  struct Shared {
+    union {
+      Inputs inputs;
+      Sums sums;
+    } by_warp[kWarps];
+    cutlass::arch::ClusterTransactionBarrier inputs_arrived[kWarps];
+  };
 
   // A CTA for each pair of chunks. Heads come first, as they do in memory.
-  __device__ static void run(const Params& p) {
-    WarpShared& shared = shared_memory<Shared>()[warp_index()];
-    const int row = blockIdx.x / p.heads, lane = lane_index();
-    const Chunk chunk(p, row / pairs(p), blockIdx.x % p.heads, row % pairs(p) * 2 + warp_index());
+  __device__ static void run(const MappedParams& p) {
+    const int warp = warp_index(), lane = lane_index(), row = blockIdx.x / p.heads;
+    const int batch = row / pairs(p), head = blockIdx.x % p.heads, index = row % pairs(p) * 2 + warp;
+    auto& own = shared_memory<Shared>().by_warp[warp];
+    auto& arrived = shared_memory<Shared>().inputs_arrived[warp];
+    const Chunk chunk(p, batch, head, index);
     const float beta = chunk.scalar(p.beta, lane), g = OneDecay ? chunk.scalar(p.g, lane) : 0.f;
     if (OneDecay && p.d_g) chunk.template store<float, 1>(p.d_g, lane, 0, 0.f);  // gradients.cuh adds to it.
+    if (lane == 0) arrived.init(1);
+    cutlass::arch::fence_view_async_shared();
 
     Blocks blocks{};
-    if constexpr (OneDecay) {
-      multiply_undecayed(p, chunk, blocks);
-    } else {
-      multiply_decayed(p, chunk, blocks);
+    Diagonal diagonals[kBlocks]{};
+    constexpr int kParts = kDim / kChannels;
+#pragma unroll 1
+    for (int part = 0; part < kParts; ++part) {
+      __syncwarp();
+      if (cute::elect_one_sync()) {
+        auto& [q, k, decays] = own.inputs;
+        auto* barrier = reinterpret_cast<uint64_t*>(&arrived);
+        arrived.arrive_and_expect_tx(sizeof(q) + sizeof(k) + (OneDecay ? 0 : sizeof(decays)));
+        start_loading(&q, p.q_map, batch, index, head / p.group * kParts + part, barrier);
+        start_loading(&k, p.k_map, batch, index, head / p.group * kParts + part, barrier);
+        if constexpr (!OneDecay) start_loading(decays, p.g_map, batch, index, 2 * (head * kParts + part), barrier);
+      }
+      arrived.wait(part);
+      if constexpr (OneDecay) {
+        multiply_undecayed(own.inputs, blocks);
+      } else {
+        multiply_decayed(own.inputs, blocks, diagonals);
+      }
     }
+    if constexpr (!OneDecay) {
+#pragma unroll
+      for (int b = 0; b < kBlocks; ++b) diagonals[b].gather(blocks[b][b]);
+    }
+    __syncwarp();
+
+    Sums& shared = own.sums;
     shared.result.beta[lane] = beta, shared.result.decay[lane] = __expf(g);
     store_blocks(shared, blocks, p.scale);
     __syncwarp();
@@ -48,54 +90,49 @@ struct Matrices {
   }
 
  private:
-  // A block is 8 tokens. A thread has one token of each, and 8 channels of every 32. Padding repeats the row's
-  // last token, to no effect, since its beta is 0.
-  static constexpr int kBlocks = kChunk / 8, kStep = 32;
+  // A block is 8 tokens. A thread has one token of each, and 8 channels of every 32.
+  static constexpr int kBlocks = kChunk / 8;
   __device__ static int token_of(int block) { return 8 * block + fragment_row(0); }
 
   // Blocks of 8 x 8 pairs. A thread's upper row belongs to P, and its lower row to A.
   using Block = Fragment<8>;
   using Blocks = Block[kBlocks][kBlocks];
 
-  struct Keys {
-    uint32_t q[kBlocks][4], k[kBlocks][4];
+  // The first of a thread's four channels in a step.
+  __device__ static int channel_of(int step) { return step / 2 * 32 + lane_index() % 4 * 8 + step % 2 * 4; }
 
-    __device__ __forceinline__ Keys(const Params& p, const Chunk& chunk, int first_channel) {
+  struct Keys {
+    uint2 q[kBlocks], k[kBlocks];
+
+    __device__ __forceinline__ Keys(Inputs& inputs, int step) {
+      const unsigned channel = channel_of(step);
 #pragma unroll
       for (int b = 0; b < kBlocks; ++b) {
-        const int token = chunk.nearest(token_of(b)), channel = first_channel + lane_index() % 4 * 8;
-        const auto load = [&](uint32_t(&to)[4], const void* array) {
-          const uint4 x = __ldg(reinterpret_cast<uint4*>(chunk.template key_at<Element>(array, token, channel)));
-          to[0] = x.x, to[1] = x.y, to[2] = x.z, to[3] = x.w;
-        };
-        load(q[b], p.q), load(k[b], p.k);
+        q[b] = reinterpret_cast<const uint2&>(inputs.q.vector(token_of(b), channel / 8 * 8)[channel % 8]);
+        k[b] = reinterpret_cast<const uint2&>(inputs.k.vector(token_of(b), channel / 8 * 8)[channel % 8]);
       }
     }
   };
 
   // With one decay a head, the inputs are the operands, and the products are exact.
-  __device__ __forceinline__ static void multiply_undecayed(const Params& p, const Chunk& chunk, Blocks& blocks) {
+  __device__ __forceinline__ static void multiply_undecayed(Inputs& inputs, Blocks& blocks) {
     using Mma = std::conditional_t<std::is_same_v<Element, cutlass::half_t>, cute::SM80_16x8x16_F32F16F16F32_TN,
                                    cute::SM80_16x8x16_F32BF16BF16F32_TN>;
-#pragma unroll 2
-    for (int first = 0; first < kDim; first += kStep) {
-      const Keys x(p, chunk, first);
 #pragma unroll
-      for (int w = 0; w < 4; w += 2) {
+    for (int step = 0; step < kChannels / 16; ++step) {
+        const Keys x(inputs, step);
 #pragma unroll
         for (int n = 0; n < kBlocks * kBlocks; ++n) {
           const int i = n / kBlocks, j = n % kBlocks;
           float* c = blocks[i][j].values;
           if (j > i) continue;
-          Mma::fma(c[0], c[1], c[2], c[3], x.q[i][w], x.k[i][w], x.q[i][w + 1], x.k[i][w + 1], x.k[j][w],
-                   x.k[j][w + 1], c[0], c[1], c[2], c[3]);
+          Mma::fma(c[0], c[1], c[2], c[3], x.q[i].x, x.k[i].x, x.q[i].y, x.k[i].y, x.k[j].x, x.k[j].y, c[0], c[1], c[2], c[3]);
         }
-      }
     }
   }
 
   // Goes down a column for each lane.
-  __device__ __forceinline__ static void apply_decays(WarpShared& shared) {
+  __device__ __forceinline__ static void apply_decays(Sums& shared) {
     const int j = lane_index();
     float decay = 1.f;
 #pragma unroll
@@ -158,27 +195,18 @@ struct Matrices {
     }
   };
 
-  __device__ __forceinline__ static void multiply_decayed(const Params& p, const Chunk& chunk, Blocks& blocks) {
-    Diagonal diagonals[kBlocks]{};
+  __device__ __forceinline__ static void multiply_decayed(Inputs& inputs, Blocks& blocks, Diagonal (&diagonals)[kBlocks]) {
 #pragma unroll 1
-    for (int first = 0; first < kDim; first += kStep) {
-      const Keys x(p, chunk, first);
-      float4 g[kBlocks][2];
+    for (int step = 0; step < kChannels / 16; ++step) {
+      const Keys x(inputs, step);
 #pragma unroll
-      for (int b = 0; b < kBlocks; ++b) {
-        const int token = chunk.nearest(token_of(b)), channel = first + lane_index() % 4 * 8;
-        const auto* from = reinterpret_cast<float4*>(chunk.template at<float>(p.g, token, channel));
-        g[b][0] = __ldg(from), g[b][1] = __ldg(from + 1);
-      }
-      if (first + kStep < kDim) prefetch(p, chunk, first + kStep);
-#pragma unroll
-      for (int w = 0; w < 4; ++w) {
+      for (int half = 0; half < 2; ++half) {
+        const auto pair = [&](uint2 words) { return unpack_pair<Element>(half ? words.y : words.x); };
         Token tokens[kBlocks];
 #pragma unroll
         for (int b = 0; b < kBlocks; ++b) {
-          const float4 four = g[b][w / 2];
-          tokens[b] = diagonals[b].add(unpack_pair<Element>(x.q[b][w]), unpack_pair<Element>(x.k[b][w]),
-                                       w % 2 ? float2{four.z, four.w} : float2{four.x, four.y});
+          const float4 g = reinterpret_cast<const float4&>(inputs.g[step / 2].at(token_of(b), channel_of(step % 2)));
+          tokens[b] = diagonals[b].add(pair(x.q[b]), pair(x.k[b]), half ? float2{g.z, g.w} : float2{g.x, g.y});
         }
         add_pairs(blocks[1][0], tokens[1], tokens[0]), add_pairs(blocks[3][2], tokens[3], tokens[2]);
         tokens[0].widen(tokens[1].decay, false), tokens[3].widen(tokens[2].decay, true);
@@ -188,20 +216,9 @@ struct Matrices {
         }
       }
     }
-#pragma unroll
-    for (int b = 0; b < kBlocks; ++b) diagonals[b].gather(blocks[b][b]);
   }
 
-  // Brings a step's channels into L2, 64 bytes at a time.
-  __device__ __forceinline__ static void prefetch(const Params& p, const Chunk& chunk, int channel) {
-    const int token = chunk.nearest(fresh_lane_index());
-    cute::prefetch(chunk.template key_at<Element>(p.q, token, channel));
-    cute::prefetch(chunk.template key_at<Element>(p.k, token, channel));
-    cute::prefetch(chunk.template at<float>(p.g, token, channel));
-    cute::prefetch(chunk.template at<float>(p.g, token, channel + kStep / 2));
-  }
-
-  __device__ __forceinline__ static void store_blocks(WarpShared& shared, const Blocks& blocks, float scale) {
+  __device__ __forceinline__ static void store_blocks(Sums& shared, const Blocks& blocks, float scale) {
 #pragma unroll
     for (int n = 0; n < kBlocks * kBlocks; ++n) {
       const Block& block = blocks[n / kBlocks][n % kBlocks];
@@ -213,7 +230,7 @@ struct Matrices {
 
   // N by forward substitution, a column for each lane. A series in the powers of A would explode when keys
   // repeat.
-  __device__ __forceinline__ static void solve(WarpShared& shared) {
+  __device__ __forceinline__ static void solve(Sums& shared) {
     const int j = lane_index();
     float written[kChunk]{};  // beta N
 #pragma unroll

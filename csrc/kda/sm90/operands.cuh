@@ -1,19 +1,16 @@
-// A scan's producers: they fetch a chunk's inputs, and make its right operands. A thread has one channel.
+// What feeds a scan: the copier moves each chunk with TMA, and the producers make its right operands.
 #pragma once
 
-#include <cute/arch/copy_sm90_tma.hpp>
-
 #include "arch/sm90/pipeline.cuh"
+#include "kda/sm90/copies.cuh"
 #include "kda/sm90/tf32.cuh"
 
 namespace jfa::kda::sm90 {
 
-// Each map's box is one chunk of one head, or of a CTA's columns of it.
-struct ScanParams : Params {
-  CUtensorMap q_map, k_map, g_map;  // With one decay a head, g has none.
-  CUtensorMap values_map;           // v, or d_out going back.
-  CUtensorMap results_map;          // out, or d_v going back.
-  bool saves;  // False for a reverse summary, which is otherwise the reverse scan.
+struct ScanParams : MappedParams {
+  CUtensorMap values_map;   // v, or d_out going back.
+  CUtensorMap results_map;  // out, or d_v going back.
+  bool saves;               // False for a reverse summary, which is otherwise the reverse scan.
 };
 
 // The chunks of a piece, in the order of a scan.
@@ -72,68 +69,54 @@ class Producer {
     Operands operands[kStages];
     Values values[kValueStages];
     Pipeline<kStages> inputs_pipeline, operands_pipeline;
+    Pipeline<kValueStages> values_pipeline;  // Only released: values arrive with the inputs.
+    Piece piece;  // Here it takes no registers.
   };
 
-  __device__ static void run(const ScanParams& p, Shared& shared, const Steps<kReverse>& steps, int warp) {
-    const bool is_copier = warp == 0 && cute::elect_one_sync();
-    const auto fetch = [&](int step) {
-      if (step < steps.count && is_copier) start_copies(p, shared, steps, step);
-      __syncwarp();
-    };
-    const auto acquire = [&](int step) {
-      shared.operands_pipeline.acquire(step);
-      if (kHasQueries && p.saves && step >= kStages && is_copier) store_results(p, shared, steps, step - kStages);
-      __syncwarp();
-    };
-    for (int step = 0; step < kStages; ++step) fetch(step);
-    for (int step = 0; step < steps.count; ++step) {
+  // By a thread for each channel.
+  __device__ static void run(const Params& p, Shared& shared, int steps, int warp) {
+    for (int step = 0; step < steps; ++step) {
       shared.inputs_pipeline.wait(step);
       Producer producer(p, shared.inputs[step % kStages], warp);
       shared.inputs_pipeline.release(step);
-      fetch(step + kStages);
 
-      acquire(step);
+      shared.operands_pipeline.acquire(step);
       producer.store_decayed(shared.operands[step % kStages], p.scale);
       producer.store_matrices(shared.operands[step % kStages]);
       cutlass::arch::fence_view_async_shared();
       shared.operands_pipeline.commit_by_warp(step);
     }
-    if constexpr (kHasQueries) {
-      for (int step = 0; step < kStages; ++step) acquire(steps.count + step);
-      cute::tma_store_wait<0>();
+  }
+
+  // By one thread. After a chunk's loads it stores the results that lie where the next chunk's values go.
+  __device__ static void copy(const ScanParams& p, Shared& shared, const Steps<kReverse>& steps) {
+    constexpr int kBoxes = kDim / kBoxWidth;
+    const int key_box = steps.head / p.group * kBoxes;
+    const int value_box = steps.head * kBoxes + blockIdx.x % (kDim / kValues);
+    const int bytes = (1 + kHasQueries) * sizeof(Inputs::k) + (p.one_decay ? 0 : sizeof(Inputs::g)) +
+                      sizeof(ChunkMatrices) + sizeof(Values);
+    for (int step = 0; step < steps.count + kValueStages - 1; ++step) {
+      if (step < steps.count) {
+        Inputs& to = shared.inputs[step % kStages];
+        const int batch = steps.batch, index = steps.index(step);
+        const ChunkMatrices* matrices = Chunk<Config>(p, batch, steps.head, index).matrices();
+        uint64_t* barrier = shared.inputs_pipeline.acquire_for_copy(step, bytes);
+        if (!p.one_decay) start_loading(to.g, p.g_map, batch, index, steps.head * kWarps, barrier);
+        if constexpr (kHasQueries) start_loading(&to.q, p.q_map, batch, index, key_box, barrier);
+        start_loading(&to.k, p.k_map, batch, index, key_box, barrier);
+        cute::SM90_BULK_COPY_G2S::copy(matrices, barrier, &to.matrices, sizeof(to.matrices));
+        if constexpr (kHasQueries) cute::tma_store_wait<0>();
+        start_loading(&shared.values[step % kValueStages], p.values_map, batch, index, value_box, barrier);
+      }
+      shared.values_pipeline.acquire(step + 1);
+      if (const int done = step + 1 - kValueStages; kHasQueries && p.saves && done >= 0) {
+        start_storing(&shared.values[done % kValueStages], p.results_map, steps.batch, steps.index(done), value_box);
+      }
     }
+    if constexpr (kHasQueries) cute::tma_store_wait<0>();
   }
 
  private:
-  __device__ static int first_value_box(int head) {
-    return head * (kDim / kBoxWidth) + blockIdx.x % (kDim / kValues);
-  }
-
-  __device__ __forceinline__ static void store_results(const ScanParams& p, Shared& shared,
-                                                       const Steps<kReverse>& steps, int step) {
-    cute::SM90_TMA_STORE_4D::copy(&p.results_map, &shared.values[step % kValueStages], 0,
-                                  steps.index(step) * kChunk, first_value_box(steps.head), steps.batch);
-    cute::tma_store_arrive();
-  }
-  __device__ __forceinline__ static void start_copies(const ScanParams& p, Shared& shared,
-                                                      const Steps<kReverse>& steps, int step) {
-    Inputs& to = shared.inputs[step % kStages];
-    const int bytes = (1 + kHasQueries) * sizeof(to.k) + (p.one_decay ? 0 : sizeof(to.g)) + sizeof(to.matrices) + sizeof(Values);
-    uint64_t* barrier = shared.inputs_pipeline.acquire_for_copy(step, bytes);
-    const auto copy = [&](const CUtensorMap& map, void* tile, int first_box) {
-      cute::SM90_TMA_LOAD_4D::copy(&map, barrier, uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL), tile, 0,
-                                   steps.index(step) * kChunk, first_box, steps.batch);
-    };
-    const int key_box = steps.head / p.group * (kDim / kBoxWidth);
-    if constexpr (kHasQueries) copy(p.q_map, &to.q, key_box);
-    copy(p.k_map, &to.k, key_box);
-    if (!p.one_decay) copy(p.g_map, &to.g, steps.head * kWarps);
-    const Chunk<Config> chunk(p, steps.batch, steps.head, steps.index(step));
-    cute::SM90_BULK_COPY_G2S::copy(chunk.matrices(), barrier, &to.matrices, sizeof(to.matrices));
-    if constexpr (kHasQueries) cute::tma_store_wait<0>();
-    copy(p.values_map, &shared.values[step % kValueStages], first_value_box(steps.head));
-  }
-
   __device__ __forceinline__ Producer(const Params& p, Inputs& inputs, int warp) : warp_(warp) {
     const unsigned lane = lane_index(), channel = warp * kWarpThreads + lane;
     const ChunkMatrices& matrices = inputs.matrices;

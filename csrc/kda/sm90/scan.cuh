@@ -4,8 +4,10 @@
 //   role       who                     does                                 waits for
 //   consumers  one warpgroup, or two   carry 64 columns of the state each   the producers to store a chunk's
 //              for a summary           through a chunk, with WGMMA          operands
-//   producers  the rest: a thread for  start TMA two chunks ahead, and      TMA; the consumers to free one of
-//              each channel            make the operands (operands.cuh)     the operands' two stages
+//   producers  a thread for each       make the operands (operands.cuh)     a chunk's inputs; the consumers to
+//              channel                                                      free a stage of operands
+//   copier     one thread              loads inputs and stores results,     the producers to free a stage of
+//                                      with TMA                             inputs; the consumers' results
 //
 // The state's columns are independent. A consumer keeps its own in registers, transposed, so every product has
 // its left operand in registers and no warp needs another's result.
@@ -30,7 +32,13 @@ struct Scan {
   // A summary has the columns of Z, and then those of M.
   static constexpr int kConsumers = kSummary ? 2 : 1, kCtasPerPiece = kDim / kWgmmaRows;
   static constexpr int kConsumerWarps = kConsumers * kWarpgroupWarps;
-  static constexpr int kThreads = (kConsumerWarps + Producer::kWarps) * kWarpThreads, kMinCtas = 1;
+  static constexpr int kCopierWarp = kConsumerWarps + Producer::kWarps;
+
+  // At dimension 128 each role is whole warpgroups, and the copier's gives its registers to the others.
+  static constexpr bool kTradesRegisters = Producer::kWarps == kWarpgroupWarps;
+  static constexpr int kConsumerRegisters = kSummary ? 176 : 232, kProducerRegisters = kSummary ? 120 : 232;
+  static constexpr int kCopierRegisters = 40;
+  static constexpr int kThreads = (kCopierWarp + (kTradesRegisters ? kWarpgroupWarps : 1)) * kWarpThreads, kMinCtas = 1;
 
   __device__ static void run(const ScanParams& p) {
     Shared& shared = shared_memory<Shared>();
@@ -46,19 +54,23 @@ struct Scan {
     if (threadIdx.x == 0) {
       shared.inputs_pipeline.init(Producer::kWarps);
       shared.operands_pipeline.init(kConsumerWarps, Producer::kWarps);
+      shared.values_pipeline.init(kConsumerWarps);
+      shared.piece = piece;
       cutlass::arch::fence_view_async_shared();
     }
     __syncthreads();
-    constexpr bool kTradesRegisters = kThreads == 3 * kWarpgroupThreads;
     if (warp < kConsumerWarps) {
-      if constexpr (kTradesRegisters) cutlass::arch::warpgroup_reg_alloc<184>();
+      if constexpr (kTradesRegisters) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
       // A thread's two rows stand for adjacent columns of the state, which it moves as one.
       const int column = (part * kConsumerWarps + warp) * kWarpRows + 2 * fragment_row(0);
       const bool is_transition = kSummary && part * kConsumerWarps + warp >= kDim / kWarpRows;
-      Consumer{p, steps, column % kDim, is_transition}.run(shared, piece);
+      Consumer{p, steps, column % kDim, is_transition}.run(shared);
+    } else if (warp < kCopierWarp) {
+      if constexpr (kTradesRegisters) cutlass::arch::warpgroup_reg_alloc<kProducerRegisters>();
+      Producer::run(p, shared, steps.count, warp - kConsumerWarps);
     } else {
-      if constexpr (kTradesRegisters) cutlass::arch::warpgroup_reg_dealloc<136>();
-      Producer::run(p, shared, steps, warp - kConsumerWarps);
+      if constexpr (kTradesRegisters) cutlass::arch::warpgroup_reg_dealloc<kCopierRegisters>();
+      if (warp == kCopierWarp && cute::elect_one_sync()) Producer::copy(p, shared, steps);
     }
   }
 
@@ -90,7 +102,8 @@ struct Scan {
     bool is_transition;
     State state{};
 
-    __device__ __forceinline__ void run(Shared& shared, const Piece& piece) {
+    __device__ __forceinline__ void run(Shared& shared) {
+      const Piece& piece = shared.piece;
       if (is_transition) {
         state.for_each([&](float& x, int r, int c) { x = fragment_column(c) == value + r; });
       } else if (piece.first) {
@@ -109,6 +122,7 @@ struct Scan {
           step_forward(shared.operands[step % Producer::kStages], values, chunk);
         }
         shared.operands_pipeline.release(step);
+        shared.values_pipeline.release(step);
       }
       if (float* last = is_transition ? piece.transition : piece.last) {
         for_each_column(state, [&](float low, float high, int channel) {
@@ -121,6 +135,7 @@ struct Scan {
     __device__ __forceinline__ void step_forward(const Operands& operands, Values& values, const Chunk& chunk) {
       Fragment<Operands::kReadRows> read;
       issue_read(read, operands);
+      if constexpr (kSummary) wait_wgmma<0>(read);  // It is short of registers, and has a second consumer.
       if (Which == ScanKind::kReplay && chunk.is_first_of_pair()) save_state(chunk, p.states);
       state = scaled(state, operands.decay);
       fence_operand(state);
@@ -185,7 +200,8 @@ struct Scan {
 
     __device__ uint32_t& word_of(Values& values, int c) const {
       const unsigned column = value % Producer::kValues;
-      return reinterpret_cast<uint32_t&>(values.vector(fragment_column(c), column / 8 * 8)[column % 8]);
+      Element* first = values.vector(fragment_column(c % 2), column / 8 * 8) + column % 8;
+      return reinterpret_cast<uint32_t&>(first[c / 2 * 8 * kBoxWidth]);  // The swizzle repeats every 8 rows.
     }
 
     __device__ __forceinline__ Tokens load_tokens(Values& values) const {
