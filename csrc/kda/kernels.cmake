@@ -1,6 +1,6 @@
 # KDA's kernels. rows.h explains the columns, and plan.h chooses among the rows.
 #
-# A scan keeps 16 columns of the state in each warp's registers, and a chunk's operands in 99 KB of shared memory.
+# A scan keeps 16 columns of the state in each warp's registers, and a chunk's operands in shared memory.
 # Neither has room for a dimension above 128.
 set(options --ftz=true)
 
@@ -16,13 +16,13 @@ kernel_table(kda_backward sm90 ROW kda::BackwardRow HEADER kda/sm90/launch.cuh
   "16-bit   64"
   "16-bit  128")
 
-kernel_table(kda_forward sm80 ALSO_FOR_HOPPER ROW kda::ForwardRow HEADER kda/sm80/launch.cuh
+kernel_table(kda_forward sm80 ROW kda::ForwardRow HEADER kda/sm80/launch.cuh
   LAUNCH kda::sm80::launch_forward OPTIONS ${options} FILE d@key_dim@ NAME d@key_dim@ ROWS
   "dtype   key_dim"
   "16-bit   64"
   "16-bit  128")
 
-kernel_table(kda_backward sm80 ALSO_FOR_HOPPER ROW kda::BackwardRow HEADER kda/sm80/launch.cuh
+kernel_table(kda_backward sm80 ROW kda::BackwardRow HEADER kda/sm80/launch.cuh
   LAUNCH kda::sm80::launch_backward OPTIONS ${options} FILE d@key_dim@ NAME d@key_dim@ ROWS
   "dtype   key_dim"
   "16-bit   64"

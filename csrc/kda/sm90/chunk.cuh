@@ -18,7 +18,8 @@ struct Config {
   using Element = ElementOf<Entry::kRow.dtype>;
   static constexpr int kDim = Entry::kRow.key_dim;
   static_assert(kDim == 64 || kDim == 128, "A warpgroup takes 64 values or channels.");
-  static_assert(kChunk == kWarpThreads, "A lane stands for a token, and a chunk of floats fills a swizzled row.");
+  static_assert(kChunk == kWarpThreads,
+                "A lane stands for a token, and a chunk of floats fills a swizzled row.");
 };
 
 template <class Shared>
@@ -32,8 +33,8 @@ __device__ Shared& shared_memory() {
 constexpr float kRoundsToTf32 = 1.f + 0.72f / 2048;
 __device__ inline float for_tf32(float x) { return x * kRoundsToTf32; }
 
-// In a fragment of a pair's tokens, each thread has a run of 8 adjacent tokens of either chunk. This gives the
-// column of a token, and equally the token of a column.
+// In a fragment of a pair's tokens, each thread has a run of 8 adjacent tokens of either chunk. This gives
+// the column of a token, and equally the token of a column.
 __device__ inline unsigned column_of(unsigned token) {
   return (token & 0b100001) | (token >> 2 & 0b110) | (token << 2 & 0b11000);
 }
@@ -83,10 +84,12 @@ class Chunk {
     if (has(token)) store_whole(to, value);
   }
 
-  __device__ ChunkMatrices* matrices() const { return reinterpret_cast<ChunkMatrices*>(p_.matrices) + index_; }
+  __device__ ChunkMatrices* matrices() const {
+    return reinterpret_cast<ChunkMatrices*>(p_.matrices) + index_;
+  }
 
-  // The pair's part of `errors` or `solved_d_u`: the image of two SharedMatrix<bfloat16_t, kPair, kDim>, whose
-  // sum has 16 bits of precision. A token's row is its column_of().
+  // The pair's part of `errors` or `solved_d_u`: the image of two SharedMatrix<bfloat16_t, kPair, kDim>,
+  // whose sum has 16 bits of precision. A token's row is its column_of().
   __device__ uint32_t* saved_tokens(float* array) const {
     return reinterpret_cast<uint32_t*>(array) + index_ / 2 * (kPair * kDim);
   }

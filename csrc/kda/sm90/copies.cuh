@@ -36,7 +36,8 @@ __device__ inline void start_loading(void* to, const CUtensorMap& map, int batch
                                chunk * kChunk, box, batch);
 }
 
-__device__ inline void start_storing(const void* from, const CUtensorMap& map, int batch, int chunk, int box) {
+__device__ inline void start_storing(const void* from, const CUtensorMap& map, int batch, int chunk,
+                                     int box) {
   cute::SM90_TMA_STORE_4D::copy(&map, from, 0, chunk * kChunk, box, batch);
   cute::tma_store_arrive();
 }

@@ -1,8 +1,9 @@
 // The second half of gradients.cuh: takes the gradients of a pair of chunks through its decays.
 //
-// Everything is a sum over pairs: a token or the incoming state writes, and a later token or the outgoing state
-// reads. As in matrices.cuh, the 64 tokens are halved again and again. Each halving adds the pairs that its
-// border parts, as products on the tensor cores. The pairs within a run of 8 tokens are left to its thread.
+// Everything is a sum over pairs: a token or the incoming state writes, and a later token or the outgoing
+// state reads. As in matrices.cuh, the 64 tokens are halved again and again. Each halving adds the pairs that
+// its border parts, as products on the tensor cores. The pairs within a run of 8 tokens are left to its
+// thread.
 //
 // A token's d_g sums the pairs whose decay spans it. It is built from such pairs alone, since a difference of
 // larger sums would drown it under a steep decay.
@@ -98,7 +99,8 @@ struct RunOperands {
 
   // `x` as a left operand for such a span.
   __device__ __forceinline__ Run widened(Run x, int runs, bool to_start) const {
-    const float factors[2] = {kRoundsToTf32 * beyond(0, runs, to_start), kRoundsToTf32 * beyond(1, runs, to_start)};
+    const float factors[2] = {kRoundsToTf32 * beyond(0, runs, to_start),
+                              kRoundsToTf32 * beyond(1, runs, to_start)};
     x.for_each([&](float& value, int r, int) { value *= factors[r]; });
     return x;
   }
@@ -120,14 +122,15 @@ struct RunOperands {
 };
 
 // From the pair of chunks to each. `through` is the sum over the values of S dS'.
-__device__ __forceinline__ void halve_pair(RunGradients& d_early, RunGradients& d_late, const RunOperands& early,
-                                           const RunOperands& late, const float (&through)[2],
-                                           const PairMatrices& pairs) {
+__device__ __forceinline__ void halve_pair(RunGradients& d_early, RunGradients& d_late,
+                                           const RunOperands& early, const RunOperands& late,
+                                           const float (&through)[2], const PairMatrices& pairs) {
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     const float first = early.over_chunk(r), second = late.over_chunk(r);
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) d_late.q(r, i) *= first, d_late.k(r, i) *= first, d_early.write(r, i) *= second;
+    for (int i = 0; i < kRun; ++i)
+      d_late.q(r, i) *= first, d_late.k(r, i) *= first, d_early.write(r, i) *= second;
     const float over = through[r] * first * second;
     d_early.over[r] = over + quad_sum(late.entering(d_late, r, 4));
     d_late.over[r] = over + quad_sum(early.leaving(d_early, r, 4));
@@ -139,8 +142,9 @@ __device__ __forceinline__ void halve_pair(RunGradients& d_early, RunGradients& 
   pairs.d_a.add_product(d_early.write, late.widened(late.k, 4, true), kChunk, 0);
 }
 
-// From spans of 2 or 4 runs to their halves of `runs`, in the chunk that starts at `first`. Since the matrices are
-// mirrored, one product takes the earlier half's operands to the later half, and the later half's back.
+// From spans of 2 or 4 runs to their halves of `runs`, in the chunk that starts at `first`. Since the
+// matrices are mirrored, one product takes the earlier half's operands to the later half, and the later
+// half's back.
 __device__ __forceinline__ void halve_span(RunGradients& d, const RunOperands& x, const PairMatrices& pairs,
                                            int first, int runs) {
   const bool is_later = lane_index() & runs;
@@ -153,7 +157,8 @@ __device__ __forceinline__ void halve_span(RunGradients& d, const RunOperands& x
   const Run by_scores = multiply(pairs.d_scores, x.q), by_a = multiply(pairs.d_a, x.k);
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
-    const float other = runs == 1 ? x.other[r][0] : x.other[r][1], entering = x.entering(d, r, runs), leaving = x.leaving(d, r, runs);
+    const float other = runs == 1 ? x.other[r][0] : x.other[r][1], entering = x.entering(d, r, runs),
+                leaving = x.leaving(d, r, runs);
     float passing = other * (is_later ? entering : leaving);
     const float neighbours = __shfl_xor_sync(kWholeWarp, passing, 1);
     if (runs == 2) passing += neighbours;
@@ -177,8 +182,8 @@ struct RunResults {
 //
 // The next token's d_g gains the pairs that start at this one, and loses those that end here. A token's pair
 // with itself stays out of both, or its rounding would drown the rest under a steep decay.
-__device__ __forceinline__ RunResults finish_run(RunGradients d, const RunInputs& x, const PairMatrices& pairs,
-                                                 int first, float scale) {
+__device__ __forceinline__ RunResults finish_run(RunGradients d, const RunInputs& x,
+                                                 const PairMatrices& pairs, int first, float scale) {
   first += first_of_run();
   float d_g[2];
 #pragma unroll

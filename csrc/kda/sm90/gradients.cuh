@@ -1,5 +1,5 @@
-// The gradients of q, k, g and beta, from what the two scans left. A CTA is one warpgroup, and has 64 channels
-// of a pair of chunks. Two share an SM, so that one loads while the other works.
+// The gradients of q, k, g and beta, from what the two scans left. A CTA is one warpgroup, and has 64
+// channels of a pair of chunks. Two share an SM, so that one loads while the other works.
 //
 // WGMMA first makes all sums over the values. Then decays.cuh takes them through the decays, in registers.
 #pragma once
@@ -40,7 +40,7 @@ struct Gradients {
       } by_value;
       struct {
         PairMatrices matrices;
-        RunGradients waiting[kThreads];  // The second chunk's, while the first needs the registers.
+        RunGradients waiting[kThreads];     // The second chunk's, while the first needs the registers.
         float d_g[kWarpgroupWarps][kPair];  // With one decay a head: each warp's share.
       } by_pair;
     };
@@ -78,9 +78,10 @@ struct Gradients {
     for (int first = 0; first < kPair; first += kChunk) {
       if (first > 0) prefetch_successor(p);
       const RunOperands operands(load_run(p, shared, first));
-      #pragma unroll 1
+#pragma unroll 1
       for (int runs = 2; runs > 0; --runs) halve_span(d[0], operands, matrices, first, runs);
-      store_results(p, shared, chunk, first, finish_run(d[0], load_run(p, shared, first), matrices, first, p.scale));
+      store_results(p, shared, chunk, first,
+                    finish_run(d[0], load_run(p, shared, first), matrices, first, p.scale));
       if (first == 0) d[0] = shared.by_pair.waiting[threadIdx.x];
     }
     if (p.one_decay) add_d_g(p, shared, chunk);
@@ -105,11 +106,14 @@ struct Gradients {
     };
     constexpr int kTokenBytes = 2 * sizeof(Values) / kCtasPerPair, kStateBytes = 2 * kChannels * kDim;
     if (warp_index() == 0 && cute::elect_one_sync()) {
-      prefetch(chunk.state_words(p.states, 0, 0), kStateBytes), prefetch(chunk.state_words(p.d_states, 0, 0), kStateBytes);
-      prefetch(chunk.saved_tokens(p.errors), kTokenBytes), prefetch(chunk.saved_tokens(p.solved_d_u), kTokenBytes);
+      prefetch(chunk.state_words(p.states, 0, 0), kStateBytes),
+          prefetch(chunk.state_words(p.d_states, 0, 0), kStateBytes);
+      prefetch(chunk.saved_tokens(p.errors), kTokenBytes),
+          prefetch(chunk.saved_tokens(p.solved_d_u), kTokenBytes);
     }
     const int token = threadIdx.x / 2;
-    if (chunk.has(token)) cute::prefetch(chunk.template at<Element>(p.d_out, token, part * kChannels + threadIdx.x % 2 * 32));
+    if (chunk.has(token))
+      cute::prefetch(chunk.template at<Element>(p.d_out, token, part * kChannels + threadIdx.x % 2 * 32));
   }
 
   __device__ static int first_channel() { return blockIdx.x % kCtasPerPair * kChannels; }
@@ -125,7 +129,8 @@ struct Gradients {
       shared.saved_tokens_arrived.arrive_and_expect_tx(sizeof(errors) + sizeof(solved_d_u));
       auto* barrier = reinterpret_cast<uint64_t*>(&shared.saved_tokens_arrived);
       cute::SM90_BULK_COPY_G2S::copy(chunk.saved_tokens(p.errors), barrier, errors, sizeof(errors));
-      cute::SM90_BULK_COPY_G2S::copy(chunk.saved_tokens(p.solved_d_u), barrier, solved_d_u, sizeof(solved_d_u));
+      cute::SM90_BULK_COPY_G2S::copy(chunk.saved_tokens(p.solved_d_u), barrier, solved_d_u,
+                                     sizeof(solved_d_u));
     }
   }
 
@@ -138,8 +143,9 @@ struct Gradients {
     for (int first = 0; first < kPair; first += kThreads / kLanes) {
       const int token = first + threadIdx.x / kLanes;
       const T* from = address(chunk.has(token) ? token : 0, first_channel() + channel);
-      cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<Vector>::copy(
-          *reinterpret_cast<const Vector*>(from), reinterpret_cast<Vector&>(to.at(token, channel)), chunk.has(token));
+      cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<Vector>::copy(*reinterpret_cast<const Vector*>(from),
+                                                          reinterpret_cast<Vector&>(to.at(token, channel)),
+                                                          chunk.has(token));
     }
   }
 
@@ -157,7 +163,8 @@ struct Gradients {
 
     start_copy(shared.q, chunk, [&](int i, int c) { return chunk.template key_at<Element>(p.q, i, c); });
     start_copy(shared.k, chunk, [&](int i, int c) { return chunk.template key_at<Element>(p.k, i, c); });
-    if (!p.one_decay) start_copy(shared.g, chunk, [&](int i, int c) { return chunk.template at<float>(p.g, i, c); });
+    if (!p.one_decay)
+      start_copy(shared.g, chunk, [&](int i, int c) { return chunk.template at<float>(p.g, i, c); });
     cute::cp_async_fence();
 
     const auto convert = [](uint32_t word) {
@@ -186,14 +193,21 @@ struct Gradients {
     return state;
   }
 
+  // The diagonal of a b^T, for this thread's two rows.
   __device__ __forceinline__ static void multiply_rows(float (&sums)[2], const State& a, const State& b) {
-    sums[0] = sums[1] = 0.f;
 #pragma unroll
-    for (int n = 0; n < kDim / 4; ++n) {
-      const float2 x = unpack_pair<bfloat16_t>(a.words[n]), y = unpack_pair<bfloat16_t>(b.words[n]);
-      sums[n % 2] = fmaf(x.x, y.x, fmaf(x.y, y.y, sums[n % 2]));
+    for (int r = 0; r < 2; ++r) {
+      Fragment<8> block{};
+      float* c = block.values;
+#pragma unroll
+      for (int n = 0; n < kDim / 4; n += 4) {
+        const uint32_t *left = a.words + n, *right = b.words + n + r;
+        cute::SM80_16x8x16_F32BF16BF16F32_TN::fma(c[0], c[1], c[2], c[3], left[0], left[1], left[2], left[3],
+                                                  right[0], right[2], c[0], c[1], c[2], c[3]);
+      }
+      const int row = fragment_row(0);
+      sums[r] = __shfl_sync(kWholeWarp, row % 2 ? block(r, 1) : block(r, 0), 4 * row + row / 2);
     }
-    sums[0] = quad_sum(sums[0]), sums[1] = quad_sum(sums[1]);
   }
 
   // The token of column c in a fragment of the pair.
@@ -214,7 +228,8 @@ struct Gradients {
     q.for_each([&](float value, int r, int c) {
       const float beta = shared.beta[token_of(c)];
       RunGradients& to = d[c / kRun];
-      to.q(r, c % kRun) = value, to.k(r, c % kRun) = -beta * k(r, c), to.write(r, c % kRun) = beta * write(r, c);
+      to.q(r, c % kRun) = value, to.k(r, c % kRun) = -beta * k(r, c),
+                  to.write(r, c % kRun) = beta * write(r, c);
     });
   }
 
@@ -252,7 +267,8 @@ struct Gradients {
       if (j > i) continue;
       float x[kRun];
 #pragma unroll
-      for (int c = 0; c < kRun; ++c) x[c] = tf32_part(for_tf32(factor * shared.beta[j + c] * from(r, first + c)));
+      for (int c = 0; c < kRun; ++c)
+        x[c] = tf32_part(for_tf32(factor * shared.beta[j + c] * from(r, first + c)));
       store_whole(&to.entries[i][j], float4{x[0], x[1], x[2], x[3]});
       store_whole(&to.entries[i][j + 4], float4{x[4], x[5], x[6], x[7]});
       if (j + kRun > i) continue;
@@ -277,7 +293,8 @@ struct Gradients {
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
       const auto load = [&](Channels<Element>& from) {
-        return unpack_pair<Element>(reinterpret_cast<const uint32_t&>((&from.at(first, channel))[i * kChannels]));
+        return unpack_pair<Element>(
+            reinterpret_cast<const uint32_t&>((&from.at(first, channel))[i * kChannels]));
       };
       const float2 q = load(shared.q), k = load(shared.k);
       x.q(0, i) = p.scale * q.x, x.q(1, i) = p.scale * q.y, x.k(0, i) = k.x, x.k(1, i) = k.y;

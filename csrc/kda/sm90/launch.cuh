@@ -12,7 +12,8 @@
 namespace jfa::kda::sm90 {
 
 template <class Body, class Arguments>
-__global__ void __launch_bounds__(Body::kThreads, Body::kMinCtas) kda_kernel(const __grid_constant__ Arguments p) {
+__global__ void __launch_bounds__(Body::kThreads, Body::kMinCtas)
+    kda_kernel(const __grid_constant__ Arguments p) {
   constexpr bool kScans = std::is_same_v<Arguments, ScanParams>;
   if (kScans && p.share == Share::kFirst) cutlass::arch::launch_dependent_grids();
   Body::run(p);

@@ -1,8 +1,8 @@
 // The scores and the inverse of every chunk, a warp for each.
 //
-// With a decay for each channel, A and P are matrix products only once a pair's decay is split in two factors.
-// So the chunk is halved again and again, down to single tokens. Every pair of tokens is parted by one of
-// these borders, and is split there: both factors are at most 1, and neither depends on a later token.
+// With a decay for each channel, A and P are matrix products only once a pair's decay is split in two
+// factors. So the chunk is halved again and again, down to single tokens. Every pair of tokens is parted by
+// one of these borders, and is split there: both factors are at most 1, and neither depends on a later token.
 #pragma once
 
 #include <cutlass/arch/barrier.h>
@@ -62,7 +62,8 @@ struct Matrices {
         arrived.arrive_and_expect_tx(sizeof(q) + sizeof(k) + (OneDecay ? 0 : sizeof(decays)));
         start_loading(&q, p.q_map, batch, index, head / p.group * kParts + part, barrier);
         start_loading(&k, p.k_map, batch, index, head / p.group * kParts + part, barrier);
-        if constexpr (!OneDecay) start_loading(decays, p.g_map, batch, index, 2 * (head * kParts + part), barrier);
+        if constexpr (!OneDecay)
+          start_loading(decays, p.g_map, batch, index, 2 * (head * kParts + part), barrier);
       }
       arrived.wait(part);
       if constexpr (OneDecay) {
@@ -116,18 +117,19 @@ struct Matrices {
 
   // With one decay a head, the inputs are the operands, and the products are exact.
   __device__ __forceinline__ static void multiply_undecayed(Inputs& inputs, Blocks& blocks) {
-    using Mma = std::conditional_t<std::is_same_v<Element, cutlass::half_t>, cute::SM80_16x8x16_F32F16F16F32_TN,
-                                   cute::SM80_16x8x16_F32BF16BF16F32_TN>;
+    using Mma = std::conditional_t<std::is_same_v<Element, cutlass::half_t>,
+                                   cute::SM80_16x8x16_F32F16F16F32_TN, cute::SM80_16x8x16_F32BF16BF16F32_TN>;
 #pragma unroll
     for (int step = 0; step < kChannels / 16; ++step) {
-        const Keys x(inputs, step);
+      const Keys x(inputs, step);
 #pragma unroll
-        for (int n = 0; n < kBlocks * kBlocks; ++n) {
-          const int i = n / kBlocks, j = n % kBlocks;
-          float* c = blocks[i][j].values;
-          if (j > i) continue;
-          Mma::fma(c[0], c[1], c[2], c[3], x.q[i].x, x.k[i].x, x.q[i].y, x.k[i].y, x.k[j].x, x.k[j].y, c[0], c[1], c[2], c[3]);
-        }
+      for (int n = 0; n < kBlocks * kBlocks; ++n) {
+        const int i = n / kBlocks, j = n % kBlocks;
+        float* c = blocks[i][j].values;
+        if (j > i) continue;
+        Mma::fma(c[0], c[1], c[2], c[3], x.q[i].x, x.k[i].x, x.q[i].y, x.k[i].y, x.k[j].x, x.k[j].y, c[0],
+                 c[1], c[2], c[3]);
+      }
     }
   }
 
@@ -195,7 +197,8 @@ struct Matrices {
     }
   };
 
-  __device__ __forceinline__ static void multiply_decayed(Inputs& inputs, Blocks& blocks, Diagonal (&diagonals)[kBlocks]) {
+  __device__ __forceinline__ static void multiply_decayed(Inputs& inputs, Blocks& blocks,
+                                                          Diagonal (&diagonals)[kBlocks]) {
 #pragma unroll 1
     for (int step = 0; step < kChannels / 16; ++step) {
       const Keys x(inputs, step);
@@ -205,8 +208,10 @@ struct Matrices {
         Token tokens[kBlocks];
 #pragma unroll
         for (int b = 0; b < kBlocks; ++b) {
-          const float4 g = reinterpret_cast<const float4&>(inputs.g[step / 2].at(token_of(b), channel_of(step % 2)));
-          tokens[b] = diagonals[b].add(pair(x.q[b]), pair(x.k[b]), half ? float2{g.z, g.w} : float2{g.x, g.y});
+          const float4 g =
+              reinterpret_cast<const float4&>(inputs.g[step / 2].at(token_of(b), channel_of(step % 2)));
+          tokens[b] =
+              diagonals[b].add(pair(x.q[b]), pair(x.k[b]), half ? float2{g.z, g.w} : float2{g.x, g.y});
         }
         add_pairs(blocks[1][0], tokens[1], tokens[0]), add_pairs(blocks[3][2], tokens[3], tokens[2]);
         tokens[0].widen(tokens[1].decay, false), tokens[3].widen(tokens[2].decay, true);
@@ -223,7 +228,8 @@ struct Matrices {
     for (int n = 0; n < kBlocks * kBlocks; ++n) {
       const Block& block = blocks[n / kBlocks][n % kBlocks];
       const int i = token_of(n / kBlocks), j = n % kBlocks * 8 + fragment_column(0);
-      shared.result.entries[i][j] = scale * block(0, 0), shared.result.entries[i][j + 1] = scale * block(0, 1);
+      shared.result.entries[i][j] = scale * block(0, 0),
+      shared.result.entries[i][j + 1] = scale * block(0, 1);
       store_whole(&shared.a[i][j], float2{block(1, 0), block(1, 1)});
     }
   }

@@ -55,7 +55,8 @@ class Producer {
   static constexpr int kWarps = kDim / kWarpThreads, kStages = 2;
 
   // Values arrive with a chunk's inputs, wait through both pipelines, and are overwritten with its results.
-  static constexpr int kValueStages = 2 * kStages + 1, kValues = Which == ScanKind::kSummary ? kDim : kWgmmaRows;
+  static constexpr int kValueStages = 2 * kStages + 1,
+                       kValues = Which == ScanKind::kSummary ? kDim : kWgmmaRows;
   using Values = SharedMatrix<Element, kChunk, kValues>;
 
   struct Inputs {
@@ -70,12 +71,14 @@ class Producer {
     Values values[kValueStages];
     Pipeline<kStages> inputs_pipeline, operands_pipeline;
     Pipeline<kValueStages> values_pipeline;  // Only released: values arrive with the inputs.
-    Piece piece;  // Here it takes no registers.
+    Piece piece;                             // Here it takes no registers.
   };
 
-  // By a thread for each channel.
-  __device__ static void run(const Params& p, Shared& shared, int steps, int warp) {
-    for (int step = 0; step < steps; ++step) {
+  // By a thread for each channel. Two such teams take turns, each with stages of its own.
+  template <int Teams>
+  __device__ static void run(const Params& p, Shared& shared, int steps, int team, int warp) {
+    static_assert(kStages % Teams == 0);
+    for (int step = team; step < steps; step += Teams) {
       shared.inputs_pipeline.wait(step);
       Producer producer(p, shared.inputs[step % kStages], warp);
       shared.inputs_pipeline.release(step);
@@ -110,7 +113,8 @@ class Producer {
       }
       shared.values_pipeline.acquire(step + 1);
       if (const int done = step + 1 - kValueStages; kHasQueries && p.saves && done >= 0) {
-        start_storing(&shared.values[done % kValueStages], p.results_map, steps.batch, steps.index(done), value_box);
+        start_storing(&shared.values[done % kValueStages], p.results_map, steps.batch, steps.index(done),
+                      value_box);
       }
     }
     if constexpr (kHasQueries) cute::tma_store_wait<0>();
@@ -142,11 +146,11 @@ class Producer {
     beta_ = matrices.beta[lane];
   }
 
-  // Decays are running products, so nothing overflows, a steep one costs the gentle ones after it no accuracy,
-  // and no token's rounding depends on a later one.
+  // Decays are running products, so nothing overflows, a steep one costs the gentle ones after it no
+  // accuracy, and no token's rounding depends on a later one.
   __device__ __forceinline__ void store_decayed(Operands& to, float scale) const {
     const unsigned lane = lane_index(), channel = warp_ * kWarpThreads + lane;
-    const auto store = [&](bool is_read, int part, int first, const float(&x)[8]) {
+    const auto store = [&](bool is_read, int part, int first, const float (&x)[8]) {
       if (is_read) {
 #pragma unroll
         for (int n = 0; n < 8; ++n) to.read[warp_].at_depth(part * kChunk + first + n, lane) = x[n];
@@ -179,7 +183,8 @@ class Producer {
     for (int first = 0; first < kDepths; first += 8) {
       const int depth = warp_ * kDepths + first;
       const float *scores = scores_ + first, *inverse = inverse_ + first;
-      if constexpr (kHasQueries) to.scores.fill_depths(row, depth, [&](int n) { return for_tf32(scores[n]); });
+      if constexpr (kHasQueries)
+        to.scores.fill_depths(row, depth, [&](int n) { return for_tf32(scores[n]); });
       to.inverse.fill_depths(row, depth, [&](int n) { return tf32_part(inverse[n]); });
       to.inverse.fill_depths(kChunk + row, depth, [&](int n) { return inverse[n] - tf32_part(inverse[n]); });
     }

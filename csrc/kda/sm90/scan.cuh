@@ -1,16 +1,16 @@
-// The scan of the state over the chunks of a piece, and of its gradient in reverse. params.h has the formulas.
-// The kernel is warp-specialised:
+// The scan of the state over the chunks of a piece, and of its gradient in reverse. params.h has the
+// formulas, and operands.cuh the last two of these roles:
 //
-//   role       who                     does                                 waits for
-//   consumers  one warpgroup, or two   carry 64 columns of the state each   the producers to store a chunk's
-//              for a summary           through a chunk, with WGMMA          operands
-//   producers  a thread for each       make the operands (operands.cuh)     a chunk's inputs; the consumers to
-//              channel                                                      free a stage of operands
-//   copier     one thread              loads inputs and stores results,     the producers to free a stage of
-//                                      with TMA                             inputs; the consumers' results
+//   role       who                     does                             waits for
+//   consumers  one warpgroup, or two   carry 64 columns of the state    the producers to store a chunk's
+//              for a summary           each through a chunk             operands
+//   producers  a thread for each       make the right operands          a chunk's inputs; the consumers to
+//              channel, in a team                                       free a stage of operands
+//   copier     one thread              loads inputs and stores          the producers to free a stage of
+//                                      results, with TMA                inputs; the consumers' results
 //
-// The state's columns are independent. A consumer keeps its own in registers, transposed, so every product has
-// its left operand in registers and no warp needs another's result.
+// The state's columns are independent. A consumer keeps its own in registers, transposed, so every product
+// has its left operand in registers and no warp needs another's result.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -32,13 +32,21 @@ struct Scan {
   // A summary has the columns of Z, and then those of M.
   static constexpr int kConsumers = kSummary ? 2 : 1, kCtasPerPiece = kDim / kWgmmaRows;
   static constexpr int kConsumerWarps = kConsumers * kWarpgroupWarps;
-  static constexpr int kCopierWarp = kConsumerWarps + Producer::kWarps;
 
   // At dimension 128 each role is whole warpgroups, and the copier's gives its registers to the others.
   static constexpr bool kTradesRegisters = Producer::kWarps == kWarpgroupWarps;
-  static constexpr int kConsumerRegisters = kSummary ? 176 : 232, kProducerRegisters = kSummary ? 120 : 232;
-  static constexpr int kCopierRegisters = 40;
-  static constexpr int kThreads = (kCopierWarp + (kTradesRegisters ? kWarpgroupWarps : 1)) * kWarpThreads, kMinCtas = 1;
+  // The forward scan has most operands to make, and moves least memory.
+  static constexpr int kProducerTeams = kTradesRegisters && Which == ScanKind::kForward ? 2 : 1;
+  static constexpr int kCopierWarp = kConsumerWarps + kProducerTeams * Producer::kWarps;
+
+  struct Registers {
+    int consumer, producer, copier;
+  };
+  static constexpr Registers kRegisters = kSummary              ? Registers{176, 120, 40}
+                                          : kProducerTeams == 2 ? Registers{192, 144, 32}
+                                                                : Registers{232, 232, 40};
+  static constexpr int kThreads = (kCopierWarp + (kTradesRegisters ? kWarpgroupWarps : 1)) * kWarpThreads,
+                       kMinCtas = 1;
 
   __device__ static void run(const ScanParams& p) {
     Shared& shared = shared_memory<Shared>();
@@ -60,21 +68,30 @@ struct Scan {
     }
     __syncthreads();
     if (warp < kConsumerWarps) {
-      if constexpr (kTradesRegisters) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
+      trade_registers<kRegisters.consumer>();
       // A thread's two rows stand for adjacent columns of the state, which it moves as one.
       const int column = (part * kConsumerWarps + warp) * kWarpRows + 2 * fragment_row(0);
       const bool is_transition = kSummary && part * kConsumerWarps + warp >= kDim / kWarpRows;
       Consumer{p, steps, column % kDim, is_transition}.run(shared);
     } else if (warp < kCopierWarp) {
-      if constexpr (kTradesRegisters) cutlass::arch::warpgroup_reg_alloc<kProducerRegisters>();
-      Producer::run(p, shared, steps.count, warp - kConsumerWarps);
+      trade_registers<kRegisters.producer>();
+      const unsigned own = warp - kConsumerWarps;
+      Producer::template run<kProducerTeams>(p, shared, steps.count, own / Producer::kWarps,
+                                             own % Producer::kWarps);
     } else {
-      if constexpr (kTradesRegisters) cutlass::arch::warpgroup_reg_dealloc<kCopierRegisters>();
+      trade_registers<kRegisters.copier>();
       if (warp == kCopierWarp && cute::elect_one_sync()) Producer::copy(p, shared, steps);
     }
   }
 
  private:
+  template <int Count>
+  __device__ __forceinline__ static void trade_registers() {
+    constexpr int kAtLaunch = 65536 / kThreads / 8 * 8;
+    if constexpr (kTradesRegisters && Count > kAtLaunch) cutlass::arch::warpgroup_reg_alloc<Count>();
+    if constexpr (kTradesRegisters && Count < kAtLaunch) cutlass::arch::warpgroup_reg_dealloc<Count>();
+  }
+
   using Operands = sm90::Operands<kDim, Which>;
   using Values = typename Producer::Values;
 
@@ -132,7 +149,8 @@ struct Scan {
     }
 
     // Loads, stores and the state's decay stand between a product's issue and its wait, where they are free.
-    __device__ __forceinline__ void step_forward(const Operands& operands, Values& values, const Chunk& chunk) {
+    __device__ __forceinline__ void step_forward(const Operands& operands, Values& values,
+                                                 const Chunk& chunk) {
       Fragment<Operands::kReadRows> read;
       issue_read(read, operands);
       if constexpr (kSummary) wait_wgmma<0>(read);  // It is short of registers, and has a second consumer.
@@ -177,7 +195,8 @@ struct Scan {
       wait_wgmma<0>(state);
     }
 
-    __device__ __forceinline__ void issue_read(Fragment<Operands::kReadRows>& read, const Operands& operands) {
+    __device__ __forceinline__ void issue_read(Fragment<Operands::kReadRows>& read,
+                                               const Operands& operands) {
 #pragma unroll
       for (int tile = 0; tile < Producer::kWarps; ++tile) {
         LeftOperand left(state, tile * kWarpThreads);
@@ -216,11 +235,13 @@ struct Scan {
 
     __device__ __forceinline__ void store_tokens(Values& values, const Tokens& tokens) const {
 #pragma unroll
-      for (int c = 0; c < Tokens::kColumns; ++c) word_of(values, c) = pack_pair<Element>(tokens(0, c), tokens(1, c));
+      for (int c = 0; c < Tokens::kColumns; ++c)
+        word_of(values, c) = pack_pair<Element>(tokens(0, c), tokens(1, c));
       cutlass::arch::fence_view_async_shared();
     }
 
-    __device__ __forceinline__ void save_tokens(const Chunk& chunk, float* array, const Tokens& tokens) const {
+    __device__ __forceinline__ void save_tokens(const Chunk& chunk, float* array,
+                                                const Tokens& tokens) const {
       constexpr int kRowWords = kBoxWidth / 2;
       const int first_row = (chunk.is_first_of_pair() ? 0 : kChunk) + column_of(fragment_column(0));
       uint32_t* rows = chunk.saved_tokens(array) + (value / kBoxWidth * kPair + first_row) * kRowWords;

@@ -48,7 +48,8 @@ struct LeftOperand {
 
 // Issues c = a b^T, or c += a b^T. Products finish in the order of issue.
 template <int N>
-__device__ __forceinline__ void issue_tf32(Fragment<N>& c, LeftOperand& a, const Tile<N>& b, bool accumulate) {
+__device__ __forceinline__ void issue_tf32(Fragment<N>& c, LeftOperand& a, const Tile<N>& b,
+                                           bool accumulate) {
   using namespace cute::SM90::GMMA;
   using Atom = std::conditional_t<
       N == 32, MMA_64x32x8_F32TF32TF32_RS_TN<>,
@@ -72,8 +73,8 @@ __device__ __forceinline__ void issue_tf32(Fragment<N>& c, LeftOperand& a, const
 __device__ __forceinline__ void add_piece(float* sums, float2 upper, float2 lower, float2 right) {
   const auto bits = [](float x) { return __float_as_uint(x); };
   cute::SM80_16x8x8_F32TF32TF32F32_TN::fma(sums[0], sums[1], sums[2], sums[3], bits(upper.x), bits(lower.x),
-                                           bits(upper.y), bits(lower.y), bits(right.x), bits(right.y), sums[0],
-                                           sums[1], sums[2], sums[3]);
+                                           bits(upper.y), bits(lower.y), bits(right.x), bits(right.y),
+                                           sums[0], sums[1], sums[2], sums[3]);
 }
 
 }  // namespace jfa::kda::sm90
