@@ -42,7 +42,7 @@ struct Scan {
   struct Registers {
     int consumer, producer, copier;
   };
-  static constexpr Registers kRegisters = kSummary              ? Registers{176, 120, 40}
+  static constexpr Registers kRegisters = kSummary              ? Registers{176, 128, 32}
                                           : kProducerTeams == 2 ? Registers{192, 144, 32}
                                                                 : Registers{232, 232, 40};
   static constexpr int kThreads = (kCopierWarp + (kTradesRegisters ? kWarpgroupWarps : 1)) * kWarpThreads,
