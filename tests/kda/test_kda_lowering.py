@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from fake_gpus import A100, H100
 from jax import P
 from kda_reference import draw
 
-from jax_flashattn import chunk_kda
+from jax_flashattn import chunk_kda, explain
 
 
 def inputs(dim=64, value_dim=64):
@@ -61,7 +62,7 @@ def test_no_tokens_launch_nothing(lower_for_cuda):
     ("dims", "built", "reason"),
     [
         ((64, 136), None, "the head dimension is 136"),
-        ((72, 64), ["kda_forward/sm80/bfloat16/d64"], "kda_forward/sm80/bfloat16/d128 is not in this build"),
+        ((72, 64), ["kda_forward/sm90/bfloat16/d64"], "kda_forward/sm90/bfloat16/d128 is not in this build"),
     ],
     ids=["too wide", "not built"],
 )
@@ -106,3 +107,12 @@ def test_forward_mode_has_no_kernel(lower_for_cuda):
 
     with pytest.raises(ValueError, match="forward-mode differentiation has no kernel"):
         lower_for_cuda(tangent, *map(np.asarray, inputs()))
+
+
+@pytest.mark.parametrize(("gpu", "dim", "expected"), [(H100, 128, 2188), (H100, 64, 908), (A100, 128, 3456)])
+def test_the_workspace_for_each_token_and_head(pretend, gpu, dim, expected):
+    """docs/kda.md gives these."""
+    pretend(gpu)
+    x = jax.ShapeDtypeStruct((16, 1024, 16, dim), jnp.bfloat16)
+    records = explain(lambda x: training_step(chunk_kda)(x, x, x, x, x[..., 0]), x)
+    assert records[-1].workspace_bytes == expected * 16 * 1024 * 16
