@@ -93,7 +93,7 @@ ROWS = {
     f"{label(SHAPE)}, one decay, 8 key heads": both_passes(SHAPE, ALONE, one_decay=True, group=2),
 }
 
-WORKERS = 4
+WORKERS = 2
 CASES = ROWS | {f"decode {label(shape)}": functools.partial(decode, shape) for shape in DECODED}
 
 

@@ -143,14 +143,13 @@ class KimiDeltaAttention(nnx.Module):
         positions = segment_positions(segment_restarts(segment_ids, batch, length, axis_name), axis_name)
         projections = [self._split_heads(layer(x)) for layer in (self.query, self.key, self.value)]
         dtype, state, span = projections[0].dtype, None, max(self.conv_size - 1, 0)
+        histories: Sequence[jax.Array | None] = [None] * 3
         if decode:
             cached_state, cached_conv_inputs, cache_index = self._cache(batch, segment_ids, axis_name)
             state, positions = cached_state[...], positions + cache_index[...]
             histories = self._unstack(cached_conv_inputs[...].astype(dtype))
         elif axis_name is not None and length:
             histories = [devices.halo(y, span, axis_name) for y in projections]
-        else:
-            histories = [None] * 3
 
         out, state = chunk_kda(
             *self._operands(x, projections, histories, positions),
@@ -193,21 +192,17 @@ class KimiDeltaAttention(nnx.Module):
         positions: jax.Array,
     ) -> tuple[jax.Array, ...]:
         """q, k, v, g and beta. `histories` has the tokens before each projection's, if there are any."""
-        dtype, shape = projections[0].dtype, (1, *self._conv_channels)
-        kernels = self._unstack(
-            self.conv_kernel[...].astype(jnp.float32) if self.conv_size else jnp.ones(shape, jnp.float32)
-        )
+        dtype = projections[0].dtype
+        taps = self.conv_kernel[...] if self.conv_size else jnp.ones((1, *self._conv_channels))
+        mix = functools.partial(convolve, positions=positions, implementation=self.implementation)
         q, k, v = (
-            convolve(*each, positions, normalises=normalises, implementation=self.implementation).astype(
-                jnp.float32
-            )
-            for *each, normalises in zip(
-                projections, histories, kernels, (self._unit_qk, self._unit_qk, False), strict=True
+            mix(y, history, kernel, normalises=self._unit_qk and name != "v").astype(jnp.float32)
+            for name, y, history, kernel in zip(
+                "qkv", projections, histories, self._unstack(taps.astype(jnp.float32)), strict=True
             )
         )
 
         decay_logits, beta_logits = self._gate_logits(x, k, v, positions)
-        # With the bias's shape, both gradients are sums over the same axes, which XLA takes in one pass.
         bias = self.dt_bias[...]
         a_log = jax.lax.broadcast_in_dim(self.a_log[...], bias.shape, (0,))
         g = _log_decay(a_log[None, None], decay_logits.astype(jnp.float32) + bias[None, None])

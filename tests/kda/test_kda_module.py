@@ -9,6 +9,7 @@ import pytest
 from flax import nnx
 
 from jax_flashattn.nnx import KimiDeltaAttention
+from jax_flashattn.nnx._kda import _log_decay
 
 X = np.random.default_rng(0).normal(size=(2, 72, 12)).astype(np.float32)
 
@@ -114,6 +115,13 @@ def test_a_new_layer_forgets_gently_and_every_parameter_learns():
     assert 0.001 <= rate.min() < rate.max() <= 1.6
     gradients = nnx.jit(nnx.grad(lambda module: (module(X) ** 2).sum()))(module)
     assert all(np.isfinite(x).all() and x.all() for x in jax.tree.leaves(gradients))
+
+
+def test_the_decays_gradients_hold_for_gentle_and_steep_gates():
+    a_log, logits = np.meshgrid(np.float32([-3, 0, 3]), np.float32([-30, -7, 0, 5, 100]))
+    d_a_log, d_logits = jax.jit(jax.grad(lambda *x: _log_decay(*x).sum(), (0, 1)))(a_log, logits)
+    np.testing.assert_allclose(d_a_log, -np.exp(a_log) * np.logaddexp(0, logits), rtol=1e-5)
+    np.testing.assert_allclose(d_logits, -np.exp(a_log) / (1 + np.exp(-np.float64(logits))), rtol=1e-5)
 
 
 def test_the_parameters_keep_their_names_and_shapes():
