@@ -1,14 +1,16 @@
-// The scan of the state over the chunks of a piece, and of its gradient in reverse. params.h has the formulas.
-// The kernel is warp-specialised:
+// The scan of the state over the chunks of a piece, and of its gradient in reverse. params.h has the
+// formulas, and operands.cuh the last two of these roles:
 //
-//   role       who                     does                                 waits for
-//   consumers  one warpgroup, or two   carry 64 columns of the state each   the producers to store a chunk's
-//              for a summary           through a chunk, with WGMMA          operands
-//   producers  the rest: a thread for  start TMA two chunks ahead, and      TMA; the consumers to free one of
-//              each channel            make the operands (operands.cuh)     the operands' two stages
+//   role       who                     does                             waits for
+//   consumers  one warpgroup, or two   carry 64 columns of the state    the producers to store a chunk's
+//              for a summary           each through a chunk             operands
+//   producers  a thread for each       make the right operands          a chunk's inputs; the consumers to
+//              channel, in a team                                       free a stage of operands
+//   copier     one thread              loads inputs and stores          the producers to free a stage of
+//                                      results, with TMA                inputs; the consumers' results
 //
-// The state's columns are independent. A consumer keeps its own in registers, transposed, so every product has
-// its left operand in registers and no warp needs another's result.
+// The state's columns are independent. A consumer keeps its own in registers, transposed, so every product
+// has its left operand in registers and no warp needs another's result.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -30,7 +32,21 @@ struct Scan {
   // A summary has the columns of Z, and then those of M.
   static constexpr int kConsumers = kSummary ? 2 : 1, kCtasPerPiece = kDim / kWgmmaRows;
   static constexpr int kConsumerWarps = kConsumers * kWarpgroupWarps;
-  static constexpr int kThreads = (kConsumerWarps + Producer::kWarps) * kWarpThreads, kMinCtas = 1;
+
+  // At dimension 128 each role is whole warpgroups, and the copier's gives its registers to the others.
+  static constexpr bool kTradesRegisters = Producer::kWarps == kWarpgroupWarps;
+  // The forward scan has most operands to make, and moves least memory.
+  static constexpr int kProducerTeams = kTradesRegisters && Which == ScanKind::kForward ? 2 : 1;
+  static constexpr int kCopierWarp = kConsumerWarps + kProducerTeams * Producer::kWarps;
+
+  struct Registers {
+    int consumer, producer, copier;
+  };
+  static constexpr Registers kRegisters = kSummary              ? Registers{176, 128, 32}
+                                          : kProducerTeams == 2 ? Registers{192, 144, 32}
+                                                                : Registers{232, 232, 40};
+  static constexpr int kThreads = (kCopierWarp + (kTradesRegisters ? kWarpgroupWarps : 1)) * kWarpThreads,
+                       kMinCtas = 1;
 
   __device__ static void run(const ScanParams& p) {
     Shared& shared = shared_memory<Shared>();
@@ -46,23 +62,36 @@ struct Scan {
     if (threadIdx.x == 0) {
       shared.inputs_pipeline.init(Producer::kWarps);
       shared.operands_pipeline.init(kConsumerWarps, Producer::kWarps);
+      shared.values_pipeline.init(kConsumerWarps);
+      shared.piece = piece;
       cutlass::arch::fence_view_async_shared();
     }
     __syncthreads();
-    constexpr bool kTradesRegisters = kThreads == 3 * kWarpgroupThreads;
     if (warp < kConsumerWarps) {
-      if constexpr (kTradesRegisters) cutlass::arch::warpgroup_reg_alloc<184>();
+      trade_registers<kRegisters.consumer>();
       // A thread's two rows stand for adjacent columns of the state, which it moves as one.
       const int column = (part * kConsumerWarps + warp) * kWarpRows + 2 * fragment_row(0);
       const bool is_transition = kSummary && part * kConsumerWarps + warp >= kDim / kWarpRows;
-      Consumer{p, steps, column % kDim, is_transition}.run(shared, piece);
+      Consumer{p, steps, column % kDim, is_transition}.run(shared);
+    } else if (warp < kCopierWarp) {
+      trade_registers<kRegisters.producer>();
+      const unsigned own = warp - kConsumerWarps;
+      Producer::template run<kProducerTeams>(p, shared, steps.count, own / Producer::kWarps,
+                                             own % Producer::kWarps);
     } else {
-      if constexpr (kTradesRegisters) cutlass::arch::warpgroup_reg_dealloc<136>();
-      Producer::run(p, shared, steps, warp - kConsumerWarps);
+      trade_registers<kRegisters.copier>();
+      if (warp == kCopierWarp && cute::elect_one_sync()) Producer::copy(p, shared, steps);
     }
   }
 
  private:
+  template <int Count>
+  __device__ __forceinline__ static void trade_registers() {
+    constexpr int kAtLaunch = 65536 / kThreads / 8 * 8;
+    if constexpr (kTradesRegisters && Count > kAtLaunch) cutlass::arch::warpgroup_reg_alloc<Count>();
+    if constexpr (kTradesRegisters && Count < kAtLaunch) cutlass::arch::warpgroup_reg_dealloc<Count>();
+  }
+
   using Operands = sm90::Operands<kDim, Which>;
   using Values = typename Producer::Values;
 
@@ -90,7 +119,8 @@ struct Scan {
     bool is_transition;
     State state{};
 
-    __device__ __forceinline__ void run(Shared& shared, const Piece& piece) {
+    __device__ __forceinline__ void run(Shared& shared) {
+      const Piece& piece = shared.piece;
       if (is_transition) {
         state.for_each([&](float& x, int r, int c) { x = fragment_column(c) == value + r; });
       } else if (piece.first) {
@@ -109,6 +139,7 @@ struct Scan {
           step_forward(shared.operands[step % Producer::kStages], values, chunk);
         }
         shared.operands_pipeline.release(step);
+        shared.values_pipeline.release(step);
       }
       if (float* last = is_transition ? piece.transition : piece.last) {
         for_each_column(state, [&](float low, float high, int channel) {
@@ -118,9 +149,11 @@ struct Scan {
     }
 
     // Loads, stores and the state's decay stand between a product's issue and its wait, where they are free.
-    __device__ __forceinline__ void step_forward(const Operands& operands, Values& values, const Chunk& chunk) {
+    __device__ __forceinline__ void step_forward(const Operands& operands, Values& values,
+                                                 const Chunk& chunk) {
       Fragment<Operands::kReadRows> read;
       issue_read(read, operands);
+      if constexpr (kSummary) wait_wgmma<0>(read);  // It is short of registers, and has a second consumer.
       if (Which == ScanKind::kReplay && chunk.is_first_of_pair()) save_state(chunk, p.states);
       state = scaled(state, operands.decay);
       fence_operand(state);
@@ -162,7 +195,8 @@ struct Scan {
       wait_wgmma<0>(state);
     }
 
-    __device__ __forceinline__ void issue_read(Fragment<Operands::kReadRows>& read, const Operands& operands) {
+    __device__ __forceinline__ void issue_read(Fragment<Operands::kReadRows>& read,
+                                               const Operands& operands) {
 #pragma unroll
       for (int tile = 0; tile < Producer::kWarps; ++tile) {
         LeftOperand left(state, tile * kWarpThreads);
@@ -185,7 +219,8 @@ struct Scan {
 
     __device__ uint32_t& word_of(Values& values, int c) const {
       const unsigned column = value % Producer::kValues;
-      return reinterpret_cast<uint32_t&>(values.vector(fragment_column(c), column / 8 * 8)[column % 8]);
+      Element* first = values.vector(fragment_column(c % 2), column / 8 * 8) + column % 8;
+      return reinterpret_cast<uint32_t&>(first[c / 2 * 8 * kBoxWidth]);  // The swizzle repeats every 8 rows.
     }
 
     __device__ __forceinline__ Tokens load_tokens(Values& values) const {
@@ -200,11 +235,13 @@ struct Scan {
 
     __device__ __forceinline__ void store_tokens(Values& values, const Tokens& tokens) const {
 #pragma unroll
-      for (int c = 0; c < Tokens::kColumns; ++c) word_of(values, c) = pack_pair<Element>(tokens(0, c), tokens(1, c));
+      for (int c = 0; c < Tokens::kColumns; ++c)
+        word_of(values, c) = pack_pair<Element>(tokens(0, c), tokens(1, c));
       cutlass::arch::fence_view_async_shared();
     }
 
-    __device__ __forceinline__ void save_tokens(const Chunk& chunk, float* array, const Tokens& tokens) const {
+    __device__ __forceinline__ void save_tokens(const Chunk& chunk, float* array,
+                                                const Tokens& tokens) const {
       constexpr int kRowWords = kBoxWidth / 2;
       const int first_row = (chunk.is_first_of_pair() ? 0 : kChunk) + column_of(fragment_column(0));
       uint32_t* rows = chunk.saved_tokens(array) + (value / kBoxWidth * kPair + first_row) * kRowWords;
