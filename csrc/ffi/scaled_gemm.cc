@@ -14,6 +14,20 @@ using grouped::optional;
 
 constexpr DType kE4m3 = DType::kFloat8E4m3fn, kFloat32 = DType::kFloat32;
 
+// A quantised result and its scales, or nulls if the call lacks it.
+  struct Result {
+    Batched values, scales;
+
+    Result() = default;
+    Result(Call& call, const std::string& name, const Shape& shape, const Shape& scale_shape) {
+      if (!call.has(name)) return;
+      values = Batched(call, name, kE4m3, shape);
+      scales = Batched(call, name + "_scale", kFloat32, scale_shape);
+    }
+
+    CastResult at(int64_t example) const { return {values.at<uint8_t>(example), scales.at<float>(example)}; }
+  };
+
 // What every call has. Each example is a launch of its own.
 template <class SomeParams>
 class Grouped : public Handler {
@@ -52,7 +66,7 @@ class Gemm : public Grouped<Params> {
   std::vector<Plan> plan(Gpu gpu) const override { return plan_gemm(sizes_, out_dtype_ == kFloat32 ? DType::kBfloat16 : out_dtype_, gpu); }
 
  protected:
-  explicit Gemm(Call& call) : out_dtype_(call["out"].dtype) {
+  Gemm(Call& call, DType out_dtype) : out_dtype_(out_dtype) {
     if (out_dtype_ != kFloat32 && out_dtype_ != DType::kBfloat16 && out_dtype_ != DType::kFloat16) {
       throw Unsupported("preferred_element_type is " + std::string(name_of(out_dtype_)),
                         "Ask for bfloat16, float16 or float32");
@@ -72,17 +86,19 @@ class Gemm : public Grouped<Params> {
     p.bias = bias_.floats_at<const void>(example);
     p.preactivation = preactivation_.at(example);
     p.out = out_.floats_at<void>(example);
+    p.cast_out = cast_out_.at(example);
     if (const char* e = getenv("EXPERIMENT")) p.experiment = atoi(e);
     return p;
   }
 
   DType out_dtype_;
   Batched lhs_, rhs_, lhs_scale_, rhs_scale_, alpha_, beta_, c_, bias_, out_, preactivation_;
+  Result cast_out_;
 };
 
 class Product : public Gemm {
  public:
-  explicit Product(Call& call) : Gemm(call) {
+  explicit Product(Call& call) : Gemm(call, read_out_dtype(call)) {
     const Shape rhs = call.split_batch("rhs", 3), lhs = call.split_batch("lhs", 2);
     read_groups(call, rhs[0]);
     sizes_.activation = grouped::parse_activation(call.attribute<std::string>("activation"));
@@ -104,14 +120,27 @@ class Product : public Gemm {
     beta_ = optional(call, "beta", kFloat32, {groups});
     c_ = optional(call, "c", call.has("c") && call["c"].dtype == kFloat32 ? kFloat32 : out_dtype_, {m, width});
     bias_ = optional(call, "bias", kFloat32, {groups, width});
-    out_ = Batched(call, "out", out_dtype_, {m, sizes_.n});
     preactivation_ = optional(call, "preactivation", out_dtype_, {m, width});
+    sizes_.casts_out = call.has("out_scale");
+    if (sizes_.casts_out) {
+      if (parts != 2 || sizes_.is_general) fail("only the result of SwiGLU alone can be quantised");
+      cast_out_ = Result(call, "out", {m, sizes_.n}, {m, checked_size("N", sizes_.n, kBlock) / kBlock});
+    } else {
+      out_ = Batched(call, "out", out_dtype_, {m, sizes_.n});
+    }
+  }
+
+ private:
+  // A quantised result is rounded to a 16-bit type first.
+  static DType read_out_dtype(Call& call) {
+    if (!call.has("out_scale")) return call["out"].dtype;
+    return call.attribute<bool>("is_float16") ? DType::kFloat16 : DType::kBfloat16;
   }
 };
 
 class Wgrad : public Gemm {
  public:
-  explicit Wgrad(Call& call) : Gemm(call) {
+  explicit Wgrad(Call& call) : Gemm(call, call["out"].dtype) {
     const Shape out = call.split_batch("out", 3);
     const int blocks = sizes_.m = checked_size("the number of blocks", call.split_batch("lhs", 3)[0]);
     read_groups(call, out[0]);
@@ -165,19 +194,6 @@ class Cast : public Grouped<CastParams> {
   std::vector<Plan> plan(Gpu gpu) const override { return plan_cast(sizes_, dtype_, gathers_, gpu); }
 
  private:
-  struct Result {
-    Batched values, scales;
-
-    Result() = default;
-    Result(Call& call, const std::string& name, const Shape& shape, const Shape& scale_shape) {
-      if (!call.has(name)) return;
-      values = Batched(call, name, kE4m3, shape);
-      scales = Batched(call, name + "_scale", kFloat32, scale_shape);
-    }
-
-    CastResult at(int64_t example) const { return {values.at<uint8_t>(example), scales.at<float>(example)}; }
-  };
-
   CastParams params_of(int64_t example) const override {
     CastParams p = sizes_;
     p.in = in_.at(example);

@@ -4,10 +4,11 @@
 # the sums each cannot keep the tensor cores busy while they add. Five stages of 41 KB fill the shared memory.
 kernel_table(scaled_gemm sm90 ROW scaled::Row HEADER scaled_gemm/sm90/launch.cuh
   LAUNCH scaled::sm90::launch_scaled_gemm FILE all NAME @features@ ROWS
-  "dtype   features  tile_rows  stages"
-  "16-bit  plain     192        5"
-  "16-bit  swiglu    192        5"
-  "16-bit  general   192        5")
+  "dtype   features     tile_rows  stages"
+  "16-bit  plain        192        5"
+  "16-bit  swiglu       192        5"
+  "16-bit  swiglu_cast  192        5"
+  "16-bit  general      192        5")
 
 kernel_table(scaled_cast sm90 ROW scaled::CastRow HEADER scaled_gemm/sm90/cast.cuh
   LAUNCH scaled::sm90::launch_cast FILE all NAME @source@ ROWS

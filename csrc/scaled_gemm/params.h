@@ -13,6 +13,11 @@ constexpr int kBlock = 128;
 // The widths of rhs and of a cast's input are multiples of this.
 constexpr int kColumnUnit = 32;
 
+struct CastResult {
+  uint8_t* values = nullptr;  // Null if it is not wanted.
+  float* scales = nullptr;
+};
+
 // lhs has a scale for each row and block of terms, and rhs one for each 128 x 128 values. Below, K', N' and W'
 // count blocks. Both operands have the summed axis contiguous:
 //
@@ -26,12 +31,11 @@ struct Params : grouped::Params {
   bool is_general = false;  // Whether it needs more of the epilogue than SwiGLU, or has a float32 result.
   const float* lhs_scale = nullptr;
   const float* rhs_scale = nullptr;
-  int experiment = 0;
-};
 
-struct CastResult {
-  uint8_t* values = nullptr;  // Null if it is not wanted.
-  float* scales = nullptr;
+  // Then SwiGLU's result goes to `cast_out`, as [M, N] and [N', M], and there is no `out`. N is a multiple of 128.
+  bool casts_out = false;
+  CastResult cast_out;
+  int experiment = 0;
 };
 
 // Quantises a matrix [M, W] of grouped rows. For wgrad it cuts each group into blocks of 128 rows, the last

@@ -21,6 +21,7 @@ inline int64_t count_workspace_bytes(int groups) {
 }
 
 inline bool serves(const Row& row, const Params& p) {
+  if (p.casts_out || row.features == Features::kSwigluCast) return p.casts_out && row.features == Features::kSwigluCast;
   if (row.features == Features::kGeneral) return true;
   if (row.features == Features::kSwiglu) return !p.is_general && p.activation == Activation::kSwiglu;
   return !p.is_general && p.activation == Activation::kNone;

@@ -15,6 +15,7 @@ constexpr int kTileColumns = 256;  // and divide these columns of rhs.
 enum class Features {
   kPlain,    // A 16-bit result, and no epilogue.
   kSwiglu,   // Likewise with that activation, and perhaps the preactivation.
+  kSwigluCast,  // Likewise, but the result is quantised.
   kGeneral,  // Any epilogue, and float32 results.
 };
 

@@ -64,6 +64,12 @@ __device__ __forceinline__ uint32_t larger_pair(uint32_t a, uint32_t b) {
   return a;
 }
 
+// The pair of a's larger magnitude and b's.
+template <class Element>
+__device__ __forceinline__ uint32_t larger_of_each(uint32_t a, uint32_t b) {
+  return larger_pair<Element>(__byte_perm(a, b, 0x5410), __byte_perm(a, b, 0x7632));
+}
+
 // A scale for each row. `rows` is the height of the whole matrix.
 template <class Element>
 __device__ __forceinline__ void cast_rows(const uint4 (&square)[kSide], const BlockPlace& place, int rows,
@@ -74,8 +80,7 @@ __device__ __forceinline__ void cast_rows(const uint4 (&square)[kSide], const Bl
   uint32_t own_pair = 0;
 #pragma unroll
   for (int row = 0; row < kSide; row += 2) {
-    const uint32_t upper = of_row(square[row]), lower = of_row(square[row + 1]);
-    uint32_t pair = larger(__byte_perm(upper, lower, 0x5410), __byte_perm(upper, lower, 0x7632));
+    uint32_t pair = larger_of_each<Element>(of_row(square[row]), of_row(square[row + 1]));
 #pragma unroll
     for (int distance = 1; distance < kSquares; distance *= 2) {
       pair = larger(pair, __shfl_xor_sync(kWholeWarp, pair, distance));

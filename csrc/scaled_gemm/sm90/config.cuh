@@ -60,9 +60,16 @@ struct Config {
   };
 };
 
+// Where a consumer warp receives a word for each of its quads from the other CTA.
+struct Mailbox {
+  uint32_t values[kWarpThreads / 4];
+  cutlass::arch::ClusterTransactionBarrier full;
+};
+
 template <class C>
 struct Shared {
   typename C::Stage stages[C::kStages];
+  Mailbox mailboxes[C::kConsumers * kWarpgroupWarps][2];
   grouped::sm90::ClusterTileQueue<kClusterCtas> queue;
   cutlass::arch::ClusterBarrier next_tile_wanted;
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "grouped_gemm/epilogue.cuh"
-#include "scaled_gemm/sm90/config.cuh"
+#include "scaled_gemm/sm90/cast_epilogue.cuh"
 
 namespace jfa::scaled::sm90 {
 
@@ -87,12 +87,12 @@ __device__ __forceinline__ void add_terms(Subtile& subtile, const Params& p, int
   if (p.bias.data) add<float>(subtile, 1, p.bias.data, window);
 }
 
+// `nth` counts the consumer's subtiles.
 template <class C>
-__device__ __forceinline__ void finish(Subtile& subtile, const Params& p, const Work& work) {
+__device__ __forceinline__ void finish(Subtile& subtile, const Params& p, Shared<C>& shared, const Work& work, uint32_t nth) {
   constexpr bool kIsGeneral = C::kFeatures == Features::kGeneral;
   const Activation activation = kIsGeneral                          ? p.activation
-                                : C::kFeatures == Features::kSwiglu ? Activation::kSwiglu
-                                                                    : Activation::kNone;
+ : C::kFeatures == Features::kPlain ? Activation::kNone : Activation::kSwiglu;
   const bool is_gated = activation == Activation::kSwiglu;
   const int row = (threadIdx.x - kWarpgroupThreads) / kWarpThreads * kWarpRows + fragment_row(0);
   const int column = work.n_tile * Panels::cta_columns(activation), room = p.n - column;
@@ -112,9 +112,13 @@ __device__ __forceinline__ void finish(Subtile& subtile, const Params& p, const 
   if constexpr (kIsGeneral) add_terms<typename C::Element>(subtile, p, work.group, window);
   if (C::kFeatures != Features::kPlain && p.preactivation) store_to(p.preactivation);
   grouped::activate</*UsesTanh=*/true>(subtile, activation);
-  window.width = p.n;
-  if (is_gated) window.room[1] = 0;
-  store_to(p.out.data);
+  if constexpr (C::kFeatures == Features::kSwigluCast) {
+    cast_panel(subtile[0], p, shared, nth, window.first_row, window.rows, window.first_column);
+  } else {
+    window.width = p.n;
+    if (is_gated) window.room[1] = 0;
+    store_to(p.out.data);
+  }
 }
 
 }  // namespace jfa::scaled::sm90

@@ -6,9 +6,11 @@
 //                 one thread          its tile in both CTAs' queues    tile before (next_tile_wanted)
 //   value loader  warp 0              fills the stages with TMA        both CTAs' consumers to release a
 //   scale loader  warp 1              adds their scales with cp.async  stage (pipeline)
-//   consumers     the warpgroups      sum and write their rows of      the copies of its own scale loader and
-//                 from 1 on           every tile                       of both value loaders (pipeline)
+//   consumers     the warpgroups      sum and write their rows of      both value loaders' copies (pipeline),
+//                 from 1 on           every tile                       and its scale loader's (has_scales)
 //   zeroing       warp 3              zeroes the rows of no group      nobody
+//
+// If the result is quantised, each consumer warp also waits for the same warp of the other CTA (mailboxes).
 //
 // All first wait for group_starts_kernel. The loaders also wait for the scheduler to name each tile
 // (queue), and the consumers learn of it in its first stage. Each output is summed by one thread in a fixed order, whichever cluster claims its tile.
@@ -73,12 +75,13 @@ __device__ __forceinline__ void consume_tiles(const Params& params, Shared<C>& s
   constexpr bool kFinishesLate = C::kFeatures != Features::kGeneral;
   Mainloop<C> mainloop(shared, consumer);
   Subtile sum{};
-  Work unfinished{};
+  Work unfinished{};  // None if it has no rows.
+  uint32_t finished = 0;
   while (true) {
     const Work work = mainloop.wait().work;
     const int rows = warp_uniform(work.rows), steps = warp_uniform(work.steps);
     auto finish_last = [&] {
-      if (kFinishesLate) finish<C>(sum, params, unfinished);  // It writes nothing for a `Work` of no rows.
+      if (kFinishesLate && unfinished.rows > 0) finish(sum, params, shared, unfinished, finished++);
     };
     if (rows > consumer * kRowUnit) {
       mainloop.template step</*IsFirst=*/true>(sum, finish_last);
@@ -88,7 +91,7 @@ __device__ __forceinline__ void consume_tiles(const Params& params, Shared<C>& s
         mainloop.template step</*IsFirst=*/false>(sum, [] {});
       }
       unfinished = work;
-      if (!kFinishesLate) finish<C>(sum, params, work);
+      if (!kFinishesLate) finish(sum, params, shared, work, finished++);
     } else {
       if (rows > 0) mainloop.release();
       finish_last();
@@ -114,6 +117,7 @@ __global__ void __cluster_dims__(kClusterCtas) __launch_bounds__(C::kThreads, 1)
       stage.pipeline.init(kClusterCtas * C::kConsumers * kWarpgroupWarps);
       stage.has_scales.init(kWarpThreads);
     }
+    for (auto& boxes : shared.mailboxes) boxes[0].full.init(1), boxes[1].full.init(1);
     shared.queue.init();
     shared.next_tile_wanted.init(1);
     cutlass::arch::fence_barrier_init();

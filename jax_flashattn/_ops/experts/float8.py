@@ -5,7 +5,7 @@ With s a row's routing weight, z its pre-activation, a = activation(z) and dy it
     pass      the cast                  writes                     for
     forward   of W1, and of W2          it both ways round         both passes
               gathers x                 x                          z = x W1
-              of a                      a                          y = a W2
+              in z's epilogue           a                          y = a W2
     backward  gathers dy                dy and its transpose       u = dy W2ᵀ, and dW2
               steps back from u to dz   (s · a)ᵀ                   dW2 = (s · a)ᵀ dy
                                         dz and its transpose       dx = dz W1ᵀ, and dW1
@@ -120,8 +120,8 @@ def _forward_on_kernels(operands: Arrays, *, launch: Launch, activation: Activat
         return scaled.product(arrays, launch=launch, quantization="fp8", **params)
 
     rows = {"lhs": operands["x"], "lhs_rows": operands["tokens"]}
-    hidden = product(rows, "up", activation=activation, keep_preactivation=keep)
-    return {**hidden, "rows": product({"lhs": hidden["out"]}, "down", **_LINEAR)["out"], **found}
+    hidden = product(rows, "up", activation=activation, keep_preactivation=keep, may_cast_out=True)
+    return {**hidden, "rows": product(factor(hidden, "out", "lhs"), "down", **_LINEAR)["out"], **found}
 
 
 # The backward pass.

@@ -20,7 +20,7 @@ from .cuda import resize
 from .operands import BLOCK, dequantized
 
 _BY_BLOCK = "mk->km"  # A tile reads one block's scales for many rows at once.
-_PRODUCT = Handler("jfa_grouped_product/scaled", {"lhs_scale": _BY_BLOCK})
+_PRODUCT = Handler("jfa_grouped_product/scaled", {"lhs_scale": _BY_BLOCK, "out_scale": _BY_BLOCK})
 _WGRAD = Handler("jfa_grouped_outer_product/scaled")
 _CAST = Handler("jfa_grouped_product/cast", {"rows_scale": _BY_BLOCK, "d_row_weights": _BY_BLOCK})
 
@@ -81,7 +81,10 @@ def _summed_axis_last(
 
 
 def _multiply(operands: Arrays, *, launch: Launch, out_dtype: jnp.dtype, **params: Any) -> Arrays:
-    """The product of 8-bit operands, with rhs as [G, N, K]."""
+    """The product of 8-bit operands, with rhs as [G, N, K].
+
+    With `may_cast_out`, the result comes quantised, beside "out_scale", wherever the epilogue can do that.
+    """
     activation: Activation = params["activation"]
     lhs, rhs = operands["lhs"], operands["rhs"]
     depth, columns = _aligned(lhs.shape[-1]), rhs.shape[-2]
@@ -94,15 +97,18 @@ def _multiply(operands: Arrays, *, launch: Launch, out_dtype: jnp.dtype, **param
         is_read_as_it_is = name == "c" and x.dtype == out_dtype
         padded[name] = resize(x if is_read_as_it_is else x.astype(jnp.float32), -1, _aligned(columns))
 
-    parts = {"out": 2 if activation in GATED else 1} | (
-        {"preactivation": 1} if params["keep_preactivation"] else {}
-    )
-    types = {
-        name: jax.ShapeDtypeStruct((*lhs.shape[:-1], _aligned(columns) // count), out_dtype)
-        for name, count in parts.items()
-    }
-    results = _PRODUCT(launch, padded, types, batch_shape=lhs.shape[:-2], activation=activation or "none")
-    return {name: results[name][..., : columns // count] for name, count in parts.items()}
+    rows, width = lhs.shape[:-1], _aligned(columns)
+    out_width = width // 2 if activation in GATED else width
+    types = {"out": jax.ShapeDtypeStruct((*rows, out_width), out_dtype)}
+    if params["keep_preactivation"]:
+        types["preactivation"] = jax.ShapeDtypeStruct((*rows, width), out_dtype)
+    attributes: dict[str, Any] = {"activation": activation or "none"}
+    if params.get("may_cast_out") and activation in GATED and out_width % BLOCK == 0 and "bias" not in operands:
+        types["out"] = jax.ShapeDtypeStruct((*rows, out_width), E4M3)
+        types["out_scale"] = jax.ShapeDtypeStruct((*rows, out_width // BLOCK), jnp.float32)
+        attributes["is_float16"] = out_dtype == jnp.float16
+    results = _PRODUCT(launch, padded, types, batch_shape=rows[:-1], **attributes)
+    return {name: x[..., :columns] for name, x in results.items()}
 
 
 def wgrad(operands: Arrays, *, launch: Launch, quantization: str | None = None, **params: Any) -> Arrays:
