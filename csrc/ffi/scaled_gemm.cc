@@ -1,6 +1,6 @@
-// The handlers of the block-scaled GEMM, for the product and for wgrad, and of its casts. scaled_gemm/params.h
-// gives the arrays as they lie in memory. Here the scales and sums of rows are named [M, blocks].
-#include <cstdlib>
+// The handlers of the block-scaled GEMM, for the product and for wgrad, and of its casts.
+// scaled_gemm/params.h gives the arrays as they lie in memory. Here the scales and sums of rows are named [M,
+// blocks].
 #include "ffi/batched.h"
 #include "ffi/handler.h"
 #include "scaled_gemm/plan.h"
@@ -15,18 +15,18 @@ using grouped::optional;
 constexpr DType kE4m3 = DType::kFloat8E4m3fn, kFloat32 = DType::kFloat32;
 
 // A quantised result and its scales, or nulls if the call lacks it.
-  struct Result {
-    Batched values, scales;
+struct Result {
+  Batched values, scales;
 
-    Result() = default;
-    Result(Call& call, const std::string& name, const Shape& shape, const Shape& scale_shape) {
-      if (!call.has(name)) return;
-      values = Batched(call, name, kE4m3, shape);
-      scales = Batched(call, name + "_scale", kFloat32, scale_shape);
-    }
+  Result() = default;
+  Result(Call& call, const std::string& name, const Shape& shape, const Shape& scale_shape) {
+    if (!call.has(name)) return;
+    values = Batched(call, name, kE4m3, shape);
+    scales = Batched(call, name + "_scale", kFloat32, scale_shape);
+  }
 
-    CastResult at(int64_t example) const { return {values.at<uint8_t>(example), scales.at<float>(example)}; }
-  };
+  CastResult at(int64_t example) const { return {values.at<uint8_t>(example), scales.at<float>(example)}; }
+};
 
 // What every call has. Each example is a launch of its own.
 template <class SomeParams>
@@ -63,7 +63,9 @@ class Grouped : public Handler {
 
 class Gemm : public Grouped<Params> {
  public:
-  std::vector<Plan> plan(Gpu gpu) const override { return plan_gemm(sizes_, out_dtype_ == kFloat32 ? DType::kBfloat16 : out_dtype_, gpu); }
+  std::vector<Plan> plan(Gpu gpu) const override {
+    return plan_gemm(sizes_, out_dtype_ == kFloat32 ? DType::kBfloat16 : out_dtype_, gpu);
+  }
 
  protected:
   Gemm(Call& call, DType out_dtype) : out_dtype_(out_dtype) {
@@ -87,7 +89,6 @@ class Gemm : public Grouped<Params> {
     p.preactivation = preactivation_.at(example);
     p.out = out_.floats_at<void>(example);
     p.cast_out = cast_out_.at(example);
-    if (const char* e = getenv("EXPERIMENT")) p.experiment = atoi(e);
     return p;
   }
 
@@ -118,7 +119,8 @@ class Product : public Gemm {
     rhs_scale_ = Batched(call, "rhs_scale", kFloat32, {groups, divide_up(width, kBlock), k_blocks}, true);
     alpha_ = optional(call, "alpha", kFloat32, {groups});
     beta_ = optional(call, "beta", kFloat32, {groups});
-    c_ = optional(call, "c", call.has("c") && call["c"].dtype == kFloat32 ? kFloat32 : out_dtype_, {m, width});
+    c_ =
+        optional(call, "c", call.has("c") && call["c"].dtype == kFloat32 ? kFloat32 : out_dtype_, {m, width});
     bias_ = optional(call, "bias", kFloat32, {groups, width});
     preactivation_ = optional(call, "preactivation", out_dtype_, {m, width});
     sizes_.casts_out = call.has("out_scale");
@@ -167,7 +169,8 @@ class Cast : public Grouped<CastParams> {
     p.m = checked_size("M", call.has("in_rows") ? call.split_batch("in_rows", 1)[0] : in[0]);
     p.blocks = checked_size("the number of blocks", int64_t{p.m} / kBlock + p.groups);
     p.has_gradient = call.has("preactivation");
-    if (p.has_gradient) p.gradient.activation = grouped::parse_activation(call.attribute<std::string>("activation"));
+    if (p.has_gradient)
+      p.gradient.activation = grouped::parse_activation(call.attribute<std::string>("activation"));
     const int parts = count_parts(p.gradient.activation);
     p.width = checked_size("the width", in[1], parts == 2 ? kBlock : kColumnUnit);
     const int width = checked_size("the results' width", int64_t{parts} * p.width);
@@ -184,10 +187,10 @@ class Cast : public Grouped<CastParams> {
       row_weights_ = Batched(call, "row_weights", kFloat32, {p.m});
       d_row_weights_ = Batched(call, "d_row_weights", kFloat32, {p.m, divide_up(p.width, kBlock)});
     } else {
-      if (call.has("wgrad_lhs") && call.has("wgrad_rhs")) fail("a plain cast makes only one of wgrad's operands");
+      if (call.has("wgrad_lhs") && call.has("wgrad_rhs"))
+        fail("a plain cast makes only one of wgrad's operands");
       in_rows_ = optional(call, "in_rows", DType::kInt32, {p.m});
     }
-    if (const char* e = getenv("EXPERIMENT")) p.experiment = atoi(e);
     gathers_ = call.has("in_rows");
   }
 

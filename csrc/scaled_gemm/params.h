@@ -18,8 +18,8 @@ struct CastResult {
   float* scales = nullptr;
 };
 
-// lhs has a scale for each row and block of terms, and rhs one for each 128 x 128 values. Below, K', N' and W'
-// count blocks. Both operands have the summed axis contiguous:
+// lhs has a scale for each row and block of terms, and rhs one for each 128 x 128 values. Below, K', N' and
+// W' count blocks. Both operands have the summed axis contiguous:
 //
 //             lhs          lhs_scale  rhs          rhs_scale    out
 //   product   [M, K]       [K', M]    [G, N, K]    [G, N', K']  [M, N]
@@ -32,17 +32,17 @@ struct Params : grouped::Params {
   const float* lhs_scale = nullptr;
   const float* rhs_scale = nullptr;
 
-  // Then SwiGLU's result goes to `cast_out`, as [M, N] and [N', M], and there is no `out`. N is a multiple of 128.
+  // Then SwiGLU's result goes to `cast_out`, as [M, N] and [N', M], and there is no `out`. N is a multiple of
+  // 128.
   bool casts_out = false;
   CastResult cast_out;
-  int experiment = 0;
 };
 
 // Quantises a matrix [M, W] of grouped rows. For wgrad it cuts each group into blocks of 128 rows, the last
 // filled up with zeros, and transposes each block. Nothing is written for a row of no group.
 //
-// With a `gradient`, `in` is the cotangent of row_weights * activation(preactivation). Then `wgrad_lhs` holds that
-// product, and the other two hold the preactivation's cotangent.
+// With a `gradient`, `in` is the cotangent of row_weights * activation(preactivation). Then `wgrad_lhs` holds
+// that product, and the other two hold the preactivation's cotangent.
 struct CastParams {
   int m = 0, width = 0, groups = 0;
   int blocks = 0;  // B, which is at least M / 128 + G.
@@ -59,7 +59,6 @@ struct CastParams {
   CastResult wgrad_rhs;             // [B, W, 128] and [B, W']
   int32_t* block_counts = nullptr;  // [G]: wgrad's group sizes.
 
-  int experiment = 0;
   int32_t* group_starts = nullptr;  // The workspace.
 };
 

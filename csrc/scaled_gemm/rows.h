@@ -12,11 +12,13 @@ constexpr int kRowUnit = 64;       // A consumer's part of a tile, and the heigh
 constexpr int kClusterCtas = 2;    // They share a tile's rows,
 constexpr int kTileColumns = 256;  // and divide these columns of rhs.
 
+constexpr int kMostClaimTiles = 4;  // That a cluster claims at once.
+
 enum class Features {
-  kPlain,    // A 16-bit result, and no epilogue.
-  kSwiglu,   // Likewise with that activation, and perhaps the preactivation.
+  kPlain,       // A 16-bit result, and no epilogue.
+  kSwiglu,      // Likewise with that activation, and perhaps the preactivation.
   kSwigluCast,  // Likewise, but the result is quantised.
-  kGeneral,  // Any epilogue, and float32 results.
+  kGeneral,     // Any epilogue, and float32 results.
 };
 
 struct Row {

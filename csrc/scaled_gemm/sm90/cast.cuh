@@ -73,8 +73,8 @@ __device__ __forceinline__ uint4 pack_vector(const float (&x)[kSide]) {
           pack_pair<Element>(x[6], x[7])};
 }
 
-// With u the cotangent of weight * activation(z): replaces u by that product and z by its cotangent, in one row
-// of this thread's square. Returns its part of the weight's cotangent.
+// With u the cotangent of weight * activation(z): replaces u by that product and z by its cotangent, in one
+// row of this thread's square. Returns its part of the weight's cotangent.
 template <class Element, Activation Function>
 __device__ __forceinline__ float step_back(SharedBlock* blocks, int row, float weight) {
   constexpr bool kIsGated = Function == Activation::kSwiglu;
@@ -100,7 +100,8 @@ __device__ __forceinline__ float step_back(SharedBlock* blocks, int row, float w
 
 // Waits for the copies, and steps back in all rows.
 template <class Element>
-__device__ __forceinline__ void take_gradient(const CastParams& p, const BlockPlace& place, SharedBlock* blocks) {
+__device__ __forceinline__ void take_gradient(const CastParams& p, const BlockPlace& place,
+                                              SharedBlock* blocks) {
   const int own_row = square_row() + threadIdx.x % kSide;  // The one whose weight this thread reads.
   const bool has_row = own_row < place.rows;
   const float own_weight = has_row ? p.gradient.row_weights[place.first_row + own_row] : 0;
@@ -112,12 +113,14 @@ __device__ __forceinline__ void take_gradient(const CastParams& p, const BlockPl
       const float weight = __shfl_sync(kWholeWarp, own_weight, row, kSquares);
       float sum = step_back<Element, Activation(decltype(function)::value)>(blocks, row, weight);
 #pragma unroll
-      for (int distance = 1; distance < kSquares; distance *= 2) sum += __shfl_xor_sync(kWholeWarp, sum, distance);
+      for (int distance = 1; distance < kSquares; distance *= 2)
+        sum += __shfl_xor_sync(kWholeWarp, sum, distance);
       if (row == threadIdx.x % kSide) own_sum = sum;
     }
   });
   if (has_row && threadIdx.x % kSquares < kSide) {
-    p.gradient.d_row_weights[int64_t{place.first_column / kBlock} * p.m + place.first_row + own_row] = own_sum;
+    p.gradient.d_row_weights[int64_t{place.first_column / kBlock} * p.m + place.first_row + own_row] =
+        own_sum;
   }
 }
 
@@ -160,7 +163,8 @@ __global__ void __launch_bounds__(kCastThreads, Entry::kRow.source == Source::kP
     }
     if (p.rows.values && !is_activated) cast_rows<Element>(square, at, p.m, p.rows);
     if (const CastResult result = is_lhs ? p.wgrad_lhs : p.wgrad_rhs; result.values) {
-      cast_transposed<Element>(square, at, /*has_one_scale=*/!is_lhs, result, shared.blocks[i], shared.maxima);
+      cast_transposed<Element>(square, at, /*has_one_scale=*/!is_lhs, result, shared.blocks[i],
+                               shared.maxima);
     }
   }
 }
@@ -169,7 +173,8 @@ template <class Entry>
 cudaError_t launch_cast(const CastParams& p, const Plan& plan, cudaStream_t stream) {
   const grouped::Schedule blocks_of_rows{.groups = p.groups, .max_rows = kBlock};
   JFA_RETURN_IF_ERROR(launch(grouped::group_starts_kernel, {.ctas = 1, .threads = kWarpThreads}, stream,
-                             p.group_sizes, p.m, blocks_of_rows, 0, grouped::GroupStarts(p.group_starts, p.groups)));
+                             p.group_sizes, p.m, blocks_of_rows, 0,
+                             grouped::GroupStarts(p.group_starts, p.groups)));
   const int slab_blocks = plan.setting("slab_blocks");
   const LaunchShape shape{
       .ctas = p.blocks * round_up(divide_up(p.width, kBlock), slab_blocks),

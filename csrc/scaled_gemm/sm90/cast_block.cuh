@@ -21,7 +21,9 @@ struct BlockPlace {
   int first_row, rows;
   int first_column, width;
 
-  __device__ bool holds(int row) const { return square_row() + row < rows && first_column + square_column() < width; }
+  __device__ bool holds(int row) const {
+    return square_row() + row < rows && first_column + square_column() < width;
+  }
 
   // Of the first value in a row of this thread's square.
   __device__ int64_t offset(int row) const {
@@ -90,7 +92,8 @@ __device__ __forceinline__ void cast_rows(const uint4 (&square)[kSide], const Bl
   const float scale = e4m3::scale_for(fabsf(value_of<Element>(own_pair, own_row % 2)));
   const float own_inverse = e4m3::inverse_of(scale);
   if (threadIdx.x % kSquares < kSide && square_row() + own_row < place.rows) {
-    result.scales[int64_t{place.first_column / kBlock} * rows + place.first_row + square_row() + own_row] = scale;
+    result.scales[int64_t{place.first_column / kBlock} * rows + place.first_row + square_row() + own_row] =
+        scale;
   }
 #pragma unroll
   for (int row = 0; row < kSide; ++row) {
@@ -138,7 +141,8 @@ __device__ __forceinline__ void find_column_scales(const uint4 (&square)[kSide],
     const float scale = e4m3::scale_for(fabsf(value_of<Element>(pair, column % 2)));
     shared.inverses[column] = e4m3::inverse_of(scale);
     if (has_one_scale) {
-      if (column == 0) scales[int64_t{place.index} * divide_up(place.width, kBlock) + place.first_column / kBlock] = scale;
+      if (column == 0)
+        scales[int64_t{place.index} * divide_up(place.width, kBlock) + place.first_column / kBlock] = scale;
     } else if (place.first_column + column < place.width) {
       scales[int64_t{place.index} * place.width + place.first_column + column] = scale;
     }
@@ -153,7 +157,9 @@ __device__ __forceinline__ void cast_transposed(const uint4 (&square)[kSide], co
                                                 SharedMaxima& maxima) {
   find_column_scales<Element>(square, place, has_one_scale, result.scales, maxima);
   // The XOR spreads a warp's columns over the banks.
-  auto transposed = [&](int column, int row) -> uint2& { return block.transposed[column][(row ^ column) / kSide]; };
+  auto transposed = [&](int column, int row) -> uint2& {
+    return block.transposed[column][(row ^ column) / kSide];
+  };
 #pragma unroll
   for (int i = 0; i < kSide; ++i) {
     const float inverse = maxima.inverses[square_column() + i];

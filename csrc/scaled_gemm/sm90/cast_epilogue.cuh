@@ -1,30 +1,31 @@
-// Quantises SwiGLU's result in the epilogue. A CTA has 64 of a block's 128 columns and its partner in the cluster the
-// others, so each warp trades its rows' largest values with the same warp there.
+// Quantises SwiGLU's result in the epilogue. A CTA has 64 of a block's 128 columns and its partner in the
+// cluster the others, so each warp trades its rows' largest values with the same warp there.
 #pragma once
 
 #include "scaled_gemm/sm90/cast_block.cuh"
 #include "scaled_gemm/sm90/config.cuh"
+#include "scaled_gemm/sm90/predicated.cuh"
 
 namespace jfa::scaled::sm90 {
 
-// Both warps number their trades 0, 1, 2, ... Neither can begin trade n + 2 before the other has ended trade n.
+// Both warps number their trades 0, 1, 2, ... Neither can begin trade n + 2 before the other has ended trade
+// n.
 template <class C>
 __device__ __forceinline__ uint32_t trade_with_partner(Shared<C>& shared, uint32_t trade, uint32_t value) {
   Mailbox& box = shared.mailboxes[threadIdx.x / kWarpThreads - kWarpgroupWarps][trade % 2];
-  uint32_t& own = box.values[fragment_row(0)];
-  if (lane_index() == 0) box.full.arrive_and_expect_tx(sizeof(box.values));
-  if (lane_index() % 4 == 0) {
-    cute::store_shared_remote(value, cute::cast_smem_ptr_to_uint(&own), cute::cast_smem_ptr_to_uint(&box.full),
-                              cute::block_rank_in_cluster() ^ 1);
-  }
+  uint32_t& own = box.values[lane_index()];
+  box.full.arrive_and_expect_tx(sizeof(box.values), cute::block_rank_in_cluster(), lane_index() == 0);
+  cute::store_shared_remote(value, cute::cast_smem_ptr_to_uint(&own), cute::cast_smem_ptr_to_uint(&box.full),
+                            cute::block_rank_in_cluster() ^ 1);
   box.full.wait(trade / 2 % 2);
   return own;
 }
 
 // By a whole warp. `first_row` and `first_column` are the thread's own, and `rows` count from there.
 template <class C>
-__device__ __forceinline__ void cast_panel(const Fragment<kPanelColumns>& panel, const Params& p, Shared<C>& shared,
-                                           uint32_t trade, int first_row, int rows, int first_column) {
+__device__ __forceinline__ void cast_panel(const Fragment<kPanelColumns>& panel, const Params& p,
+                                           Shared<C>& shared, uint32_t trade, int first_row, int rows,
+                                           int first_column) {
   using Element = typename C::Element;
   constexpr auto larger = larger_pair<Element>;
   // Rounded to 16 bits first, so that a cast of its own would give the same bits.
@@ -42,13 +43,16 @@ __device__ __forceinline__ void cast_panel(const Fragment<kPanelColumns>& panel,
   for (int r = 0; r < 2; ++r) {
     const float scale = e4m3::scale_for(fabsf(value_of<Element>(pair, r))), inverse = e4m3::inverse_of(scale);
     const int64_t row = first_row + 8 * r;
-    if (8 * r >= rows) break;
-    if (first_column % kBlock == 0) p.cast_out.scales[first_column / kBlock * int64_t{p.m} + row] = scale;
+    const bool exists = 8 * r < rows;
+    store_if(exists && first_column % kBlock == 0,
+             p.cast_out.scales + first_column / kBlock * int64_t{p.m} + row, scale);
 #pragma unroll
     for (int run = 0; run < kPanelColumns / kColumnUnit; ++run) {
-      auto x = [&](int i) { return value_of<Element>(rounded.words[run * kRun + i / 2 * 2 + r], i % 2) * inverse; };
-      *reinterpret_cast<uint2*>(p.cast_out.values + row * p.n + first_column + run * kColumnUnit) = {
-          e4m3::pack(x(0), x(1), x(2), x(3)), e4m3::pack(x(4), x(5), x(6), x(7))};
+      auto x = [&](int i) {
+        return value_of<Element>(rounded.words[run * kRun + i / 2 * 2 + r], i % 2) * inverse;
+      };
+      store_if(exists, p.cast_out.values + row * p.n + first_column + run * kColumnUnit,
+               uint2{e4m3::pack(x(0), x(1), x(2), x(3)), e4m3::pack(x(4), x(5), x(6), x(7))});
     }
   }
 }

@@ -1,7 +1,7 @@
 // Tile sizes, and what lies in shared memory.
 //
-// A consumer's subtile is 64 rows by 128 columns, which is one WGMMA's result. It has two panels of 64 columns,
-// each with a scale of its own, since with SwiGLU one holds gates and the other their values.
+// A consumer's subtile is 64 rows by 128 columns, which is one WGMMA's result. It has two panels of 64
+// columns, each with a scale of its own, since with SwiGLU one holds gates and the other their values.
 #pragma once
 
 #include "arch/sm90/pipeline.cuh"
@@ -60,9 +60,9 @@ struct Config {
   };
 };
 
-// Where a consumer warp receives a word for each of its quads from the other CTA.
+// Where a consumer warp receives a word for each of its lanes from the other CTA.
 struct Mailbox {
-  uint32_t values[kWarpThreads / 4];
+  uint32_t values[kWarpThreads];
   cutlass::arch::ClusterTransactionBarrier full;
 };
 
@@ -71,10 +71,11 @@ struct Shared {
   typename C::Stage stages[C::kStages];
   Mailbox mailboxes[C::kConsumers * kWarpgroupWarps][2];
   grouped::sm90::ClusterTileQueue<kClusterCtas> queue;
-  cutlass::arch::ClusterBarrier next_tile_wanted;
+  cutlass::arch::ClusterBarrier next_claim_wanted;
 
-  // The most tiles between the scheduler and the slower loader: one in each stage, and three in hand.
-  static_assert(decltype(queue)::kCapacity >= C::kStages + 3);
+  // The most tiles between the scheduler and the slower loader: one in each stage, one in hand, and two
+  // claims.
+  static_assert(decltype(queue)::kCapacity >= C::kStages + 1 + 2 * kMostClaimTiles);
 };
 
 // Goes round the stages. A consumer's step is short, and dividing by their number would show.
@@ -85,9 +86,12 @@ struct Cursor {
   uint32_t lap = 0;
 
   // By a whole warp. Without the shuffle, the compiler would work the address out again in each step.
-  __device__ explicit Cursor(Shared<C>& shared) : first(warp_uniform(cute::cast_smem_ptr_to_uint(shared.stages))) {}
+  __device__ explicit Cursor(Shared<C>& shared)
+      : first(warp_uniform(cute::cast_smem_ptr_to_uint(shared.stages))) {}
 
-  __device__ auto& stage() const { return *static_cast<typename C::Stage*>(__cvta_shared_to_generic(first + offset)); }
+  __device__ auto& stage() const {
+    return *static_cast<typename C::Stage*>(__cvta_shared_to_generic(first + offset));
+  }
 
   __device__ void advance() {
     offset += sizeof(typename C::Stage);

@@ -3,6 +3,7 @@
 
 #include "grouped_gemm/epilogue.cuh"
 #include "scaled_gemm/sm90/cast_epilogue.cuh"
+#include "scaled_gemm/sm90/predicated.cuh"
 
 namespace jfa::scaled::sm90 {
 
@@ -39,22 +40,21 @@ struct Window {
 };
 
 template <class Value>
-__device__ __forceinline__ void add(Subtile& subtile, float factor, const void* matrix, const Window& window) {
-  struct alignas(16) Run {
-    Value values[kRun];
-  };
-  window.for_each_run(static_cast<const Value*>(matrix), subtile, [&](const Value* from, bool exists, auto value) {
-    if (!exists) return;
-    const Run run = *reinterpret_cast<const Run*>(from);
+__device__ __forceinline__ void add(Subtile& subtile, float factor, const void* matrix,
+                                    const Window& window) {
+  window.for_each_run(
+      static_cast<const Value*>(matrix), subtile, [&](const Value* from, bool exists, auto value) {
+        if constexpr (kIs16Bit<Value>) {
+          const uint4 run = load_if(exists, from);
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) value(i) = fmaf(factor, float(run.values[i]), value(i));
-  });
-}
-
-// As a predicate: around a plain store the compiler would branch.
-__device__ __forceinline__ void store_if(bool condition, void* to, uint4 vector) {
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.u32 [%0], {%1, %2, %3, %4}; }" ::"l"(to),
-               "r"(vector.x), "r"(vector.y), "r"(vector.z), "r"(vector.w), "r"(unsigned(condition)));
+          for (int i = 0; i < kRun; ++i) value(i) = fmaf(factor, value_of<Value>(run, i), value(i));
+        } else {
+          const uint4 low = load_if(exists, from), high = load_if(exists, from + 4);
+          const uint32_t run[kRun] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+#pragma unroll
+          for (int i = 0; i < kRun; ++i) value(i) = fmaf(factor, __uint_as_float(run[i]), value(i));
+        }
+      });
 }
 
 template <class Value>
@@ -62,11 +62,11 @@ __device__ __forceinline__ void store(Subtile& subtile, void* matrix, const Wind
   window.for_each_run(static_cast<Value*>(matrix), subtile, [&](Value* to, bool exists, auto value) {
     if constexpr (kIs16Bit<Value>) {
       auto word = [&](int i) { return pack_pair<Value>(value(2 * i), value(2 * i + 1)); };
-      store_if(exists, to, {word(0), word(1), word(2), word(3)});
+      store_if(exists, to, uint4{word(0), word(1), word(2), word(3)});
     } else {
       auto word = [&](int i) { return __float_as_uint(value(i)); };
-      store_if(exists, to, {word(0), word(1), word(2), word(3)});
-      store_if(exists, to + 4, {word(4), word(5), word(6), word(7)});
+      store_if(exists, to, uint4{word(0), word(1), word(2), word(3)});
+      store_if(exists, to + 4, uint4{word(4), word(5), word(6), word(7)});
     }
   });
 }
@@ -74,14 +74,13 @@ __device__ __forceinline__ void store(Subtile& subtile, void* matrix, const Wind
 // Turns the product into the preactivation.
 template <class Element>
 __device__ __forceinline__ void add_terms(Subtile& subtile, const Params& p, int group, Window window) {
-  if (group < 0) return;
-  if (p.alpha) {
+  if (p.alpha && group >= 0) {
     const float alpha = p.alpha[group];
     grouped::for_each_value(subtile, [&](float& x, int, int, int) { x *= alpha; });
   }
-  if (const float beta = p.c.data ? p.beta[group] : 0; beta != 0) {
-    p.c.is_float32 ? add<float>(subtile, beta, p.c.data, window) : add<Element>(subtile, beta, p.c.data, window);
-  }
+  const float beta = p.c.data ? p.beta[group] : 0;
+  if (warp_uniform(beta != 0 && p.c.is_float32)) add<float>(subtile, beta, p.c.data, window);
+  if (warp_uniform(beta != 0 && !p.c.is_float32)) add<Element>(subtile, beta, p.c.data, window);
   window.first_row = group;
   window.row_step = 0;
   if (p.bias.data) add<float>(subtile, 1, p.bias.data, window);
@@ -89,24 +88,26 @@ __device__ __forceinline__ void add_terms(Subtile& subtile, const Params& p, int
 
 // `nth` counts the consumer's subtiles.
 template <class C>
-__device__ __forceinline__ void finish(Subtile& subtile, const Params& p, Shared<C>& shared, const Work& work, uint32_t nth) {
+__device__ __forceinline__ void finish(Subtile& subtile, const Params& p, Shared<C>& shared, const Work& work,
+                                       uint32_t nth) {
   constexpr bool kIsGeneral = C::kFeatures == Features::kGeneral;
-  const Activation activation = kIsGeneral                          ? p.activation
- : C::kFeatures == Features::kPlain ? Activation::kNone : Activation::kSwiglu;
+  const Activation activation = kIsGeneral                         ? p.activation
+                                : C::kFeatures == Features::kPlain ? Activation::kNone
+                                                                   : Activation::kSwiglu;
   const bool is_gated = activation == Activation::kSwiglu;
   const int row = (threadIdx.x - kWarpgroupThreads) / kWarpThreads * kWarpRows + fragment_row(0);
   const int column = work.n_tile * Panels::cta_columns(activation), room = p.n - column;
   Window window{
       .first_row = work.first_row + row,
-      .rows = (p.experiment & 1) ? 0 : work.rows - row,
+      .rows = work.rows - row,
       .width = count_parts(activation) * p.n,
       .first_column = column + lane_index() % 4 * kRun,
       .spacing = is_gated ? p.n : kPanelColumns,
       .room = {room, is_gated ? room : room - kPanelColumns},
   };
   auto store_to = [&](void* matrix) {
-    kIsGeneral && p.out.is_float32 ? store<float>(subtile, matrix, window)
-                                   : store<typename C::Element>(subtile, matrix, window);
+    kIsGeneral&& p.out.is_float32 ? store<float>(subtile, matrix, window)
+                                  : store<typename C::Element>(subtile, matrix, window);
   };
 
   if constexpr (kIsGeneral) add_terms<typename C::Element>(subtile, p, work.group, window);

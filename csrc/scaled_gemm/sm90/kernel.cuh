@@ -2,8 +2,8 @@
 // wgrad. A cluster of two CTAs works on one tile, each CTA on half of its columns.
 //
 //   role          who                 does                             waits for
-//   scheduler     warp 2 of CTA 0,    claims a work index, and puts    CTA 0's value loader to begin the
-//                 one thread          its tile in both CTAs' queues    tile before (next_tile_wanted)
+//   scheduler     warp 2 of CTA 0     claims tiles, and puts them in   CTA 0's value loader to begin the
+//                                     both CTAs' queues                claim before (next_claim_wanted)
 //   value loader  warp 0              fills the stages with TMA        both CTAs' consumers to release a
 //   scale loader  warp 1              adds their scales with cp.async  stage (pipeline)
 //   consumers     the warpgroups      sum and write their rows of      both value loaders' copies (pipeline),
@@ -13,7 +13,8 @@
 // If the result is quantised, each consumer warp also waits for the same warp of the other CTA (mailboxes).
 //
 // All first wait for group_starts_kernel. The loaders also wait for the scheduler to name each tile
-// (queue), and the consumers learn of it in its first stage. Each output is summed by one thread in a fixed order, whichever cluster claims its tile.
+// (queue), and the consumers learn of it in its first stage. Each output is summed by one thread in a fixed
+// order, whichever cluster claims its tile.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -27,32 +28,29 @@ namespace jfa::scaled::sm90 {
 // The warps of warpgroup 0.
 enum WarpRole { kValueWarp, kScaleWarp, kSchedulerWarp, kZeroingWarp };
 
+// By a whole warp. Locating a tile takes longer than multiplying a shallow one, so a claim may be for
+// several, which as many lanes locate side by side.
 template <class C>
 __device__ __forceinline__ void schedule_tiles(const Params& params, const grouped::Schedule& schedule,
-                                               const grouped::GroupStarts& starts, Shared<C>& shared) {
-  int work_index = blockIdx.x / kClusterCtas;
-  for (uint32_t nth_tile = 0;; ++nth_tile) {
-    Tile tile;
-    if (params.is_wgrad) {
-      tile = schedule.wgrad_tile(starts, work_index);
-    } else {
-      tile = schedule.forward_tile(starts, work_index);
+                                               const grouped::GroupStarts& starts, int claim_tiles,
+                                               Shared<C>& shared) {
+  const int lane = lane_index();
+  int claim = blockIdx.x / kClusterCtas;
+  for (uint32_t nth_claim = 0;; ++nth_claim) {
+    const int work_index = claim * claim_tiles + smaller(lane, claim_tiles - 1);
+    const Tile tile =
+        params.is_wgrad ? schedule.wgrad_tile(starts, work_index) : schedule.forward_tile(starts, work_index);
+    const int tiles = __popc(__ballot_sync(kWholeWarp, lane < claim_tiles && tile.rows > 0));
+    if (lane < claim_tiles && lane <= tiles) {
+      shared.queue.commit(nth_claim * claim_tiles + lane, [&](int cta) {
+        Tile share = tile;
+        share.n_tile = tile.n_tile * kClusterCtas + cta;
+        return share;
+      });
     }
-    shared.queue.commit(nth_tile, [&](int cta) {
-      Tile share = tile;
-      share.n_tile = tile.n_tile * kClusterCtas + cta;
-      return share;
-    });
-    if (tile.rows == 0) return;
-    if (params.experiment & 32 && !params.is_wgrad && nth_tile > 0) {
-      auto prefetch = [&](const void* data, int64_t row, int rows) {
-        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(static_cast<const char*>(data) + row * params.k), "r"(rows * params.k));
-      };
-      if (tile.n_tile == 0) prefetch(params.lhs, tile.first_row, tile.rows);
-      if (C::kFeatures == Features::kPlain && tile.first_row == starts.row_starts[tile.group]) prefetch(params.rhs, int64_t{tile.group} * params.n + tile.n_tile * 256, smaller(256, params.n - tile.n_tile * 256));
-    }
-    shared.next_tile_wanted.wait(nth_tile % 2);
-    work_index = atomicAdd(starts.next_work_index, 1);
+    if (tiles < claim_tiles) return;
+    shared.next_claim_wanted.wait(nth_claim % 2);
+    claim = warp_uniform(lane == 0 ? atomicAdd(starts.next_work_index, 1) : 0);
   }
 }
 
@@ -78,35 +76,37 @@ __device__ __forceinline__ void consume_tiles(const Params& params, Shared<C>& s
   Work unfinished{};  // None if it has no rows.
   uint32_t finished = 0;
   while (true) {
-    const Work work = mainloop.wait().work;
-    const int rows = warp_uniform(work.rows), steps = warp_uniform(work.steps);
-    auto finish_last = [&] {
+    const Work& work = mainloop.wait().work;  // It lasts until the stage is released.
+    int steps;
+    auto change_tiles = [&] {
       if (kFinishesLate && unfinished.rows > 0) finish(sum, params, shared, unfinished, finished++);
+      unfinished = work;
+      steps = warp_uniform(work.steps);
     };
-    if (rows > consumer * kRowUnit) {
-      mainloop.template step</*IsFirst=*/true>(sum, finish_last);
+    if (warp_uniform(work.rows) > consumer * kRowUnit) {
+      mainloop.template step</*IsFirst=*/true>(sum, change_tiles);
 #pragma unroll 1
-      for (int left = steps - 1; left > 0; --left) {
+      while (--steps > 0) {
         mainloop.wait();
         mainloop.template step</*IsFirst=*/false>(sum, [] {});
       }
-      unfinished = work;
-      if (!kFinishesLate) finish(sum, params, shared, work, finished++);
+      if (!kFinishesLate) finish(sum, params, shared, unfinished, finished++);
     } else {
-      if (rows > 0) mainloop.release();
-      finish_last();
-      if (rows == 0) return;
+      change_tiles();
+      if (warp_uniform(unfinished.rows) == 0) return;
       unfinished.rows = 0;
+      mainloop.release();
 #pragma unroll 1
-      for (int left = steps - 1; left > 0; --left) mainloop.wait(), mainloop.release();
+      while (--steps > 0) mainloop.wait(), mainloop.release();
     }
   }
 }
 
 template <class C>
 __global__ void __cluster_dims__(kClusterCtas) __launch_bounds__(C::kThreads, 1)
-    scaled_gemm_kernel(const __grid_constant__ Params params, const __grid_constant__ grouped::Schedule schedule,
-                       const __grid_constant__ Maps<C> maps) {
+    scaled_gemm_kernel(const __grid_constant__ Params params,
+                       const __grid_constant__ grouped::Schedule schedule,
+                       const __grid_constant__ Maps<C> maps, const int claim_tiles) {
   extern __shared__ __align__(1024) char shared_bytes[];
   auto& shared = *reinterpret_cast<Shared<C>*>(shared_bytes);
   const grouped::GroupStarts starts(params.group_starts, params.groups);
@@ -119,7 +119,7 @@ __global__ void __cluster_dims__(kClusterCtas) __launch_bounds__(C::kThreads, 1)
     }
     for (auto& boxes : shared.mailboxes) boxes[0].full.init(1), boxes[1].full.init(1);
     shared.queue.init();
-    shared.next_tile_wanted.init(1);
+    shared.next_claim_wanted.init(1);
     cutlass::arch::fence_barrier_init();
   }
   cute::cluster_sync();
@@ -129,17 +129,20 @@ __global__ void __cluster_dims__(kClusterCtas) __launch_bounds__(C::kThreads, 1)
   if (warp < kWarpgroupWarps) {
     cutlass::arch::warpgroup_reg_dealloc<C::kProducerRegisters>();
     if (warp == kValueWarp) {
+      int left_in_claim = 0;
       auto& last = load_tiles(shared, [&](const Tile& tile, Cursor<C>& cursor) {
-        if (cute::block_rank_in_cluster() == 0 && cute::elect_one_sync()) shared.next_tile_wanted.arrive();
+        const bool begins_claim = left_in_claim == 0;
+        left_in_claim = (begins_claim ? claim_tiles : left_in_claim) - 1;
+        if (begins_claim && cute::block_rank_in_cluster() == 0 && cute::elect_one_sync())
+          shared.next_claim_wanted.arrive();
         load_values(params, maps, tile, cursor);
       });
-      last.work.rows = 0;
+      last.work = Work{};
       last.pipeline.commit_by_warp(0);
     } else if (warp == kScaleWarp) {
       load_tiles(shared, [&](const Tile& tile, Cursor<C>& cursor) { load_scales(params, tile, cursor); });
     } else if (warp == kSchedulerWarp) {
-      if (cute::block_rank_in_cluster() == 0 && cute::elect_one_sync())
-        schedule_tiles(params, schedule, starts, shared);
+      if (cute::block_rank_in_cluster() == 0) schedule_tiles(params, schedule, starts, claim_tiles, shared);
     } else if (!params.is_wgrad) {
       grouped::zero_ungrouped_rows(params, starts, blockIdx.x * kWarpThreads + lane_index(),
                                    gridDim.x * kWarpThreads);

@@ -24,7 +24,7 @@ cudaError_t launch_scaled_gemm(const Params& params, const Plan& plan, cudaStrea
       .shared_bytes = sizeof(Shared<C>),
       .overlaps_previous = true,
   };
-  return launch(scaled_gemm_kernel<C>, shape, stream, params, schedule, maps);
+  return launch(scaled_gemm_kernel<C>, shape, stream, params, schedule, maps, plan.setting("claim_tiles"));
 }
 
 }  // namespace jfa::scaled::sm90

@@ -37,18 +37,21 @@ struct Maps {
 
 // By a whole warp.
 template <class C>
-__device__ __forceinline__ void load_values(const Params& p, const Maps<C>& maps, const Tile& tile, Cursor<C>& cursor) {
+__device__ __forceinline__ void load_values(const Params& p, const Maps<C>& maps, const Tile& tile,
+                                            Cursor<C>& cursor) {
   constexpr uint16_t kWholeCluster = (1 << kClusterCtas) - 1;
   constexpr auto kNoCacheHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
   const int units = divide_up(tile.rows, kRowUnit), steps = count_steps(tile);
   const int share = cute::block_rank_in_cluster() * units * (kRowUnit / kClusterCtas);
   const uint32_t bytes = (units * kRowUnit + kCtaColumns) * kBlock;  // From both CTAs' copies.
 
-  // A step moves along the rows or, in wgrad, down to the next block. Its depth is past the end if it has no terms.
+  // A step moves along the rows or, in wgrad, down to the next block. Its depth is past the end if it has no
+  // terms.
   const int width = grouped::preactivation_width(p) / kColumnUnit;
   int at_k = tile.gemm_k > 0 ? 0 : kBlock;
   int at_lhs = tile.first_gemm_k * p.k + tile.first_row + share;
-  int at_rhs = (p.is_wgrad ? tile.first_gemm_k : tile.group) * width + Panels(p, tile.n_tile).column(0) / kColumnUnit;
+  int at_rhs =
+      (p.is_wgrad ? tile.first_gemm_k : tile.group) * width + Panels(p, tile.n_tile).column(0) / kColumnUnit;
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, cursor.advance()) {
     auto& stage = cursor.stage();
@@ -64,8 +67,9 @@ __device__ __forceinline__ void load_values(const Params& p, const Maps<C>& maps
                                              &stage.lhs.boxes[0][share * kBlock], at_k, at_lhs);
       cute::SM90_TMA_LOAD_5D::copy(&maps.rhs, barrier, kNoCacheHint, &stage.rhs, at_k, 0, 0, 0, at_rhs);
       if (C::kFeatures != Features::kPlain && p.activation == Activation::kSwiglu) {
-        cute::SM90_TMA_LOAD_5D::copy(&maps.rhs, barrier, kNoCacheHint, &stage.rhs.boxes[0][kPanelColumns * kBlock],
-                                     at_k, 0, 0, 0, at_rhs + width / 2);
+        cute::SM90_TMA_LOAD_5D::copy(&maps.rhs, barrier, kNoCacheHint,
+                                     &stage.rhs.boxes[0][kPanelColumns * kBlock], at_k, 0, 0, 0,
+                                     at_rhs + width / 2);
       }
     }
     if (p.is_wgrad) {
@@ -95,7 +99,8 @@ __device__ __forceinline__ void load_scales(const Params& p, const Tile& tile, C
   const float* rhs = p.rhs_scale + (p.is_wgrad ? tile.first_gemm_k * column_blocks + block
                                                : (tile.group * column_blocks + block) * tile.gemm_k);
 #pragma unroll 1
-  for (int left = count_steps(tile); left > 0; --left, cursor.advance(), lhs += lhs_stride, rhs += rhs_stride) {
+  for (int left = count_steps(tile); left > 0;
+       --left, cursor.advance(), lhs += lhs_stride, rhs += rhs_stride) {
     auto& stage = cursor.stage();
     stage.pipeline.acquire(cursor.lap);
     if (lane < kPanels) start_copy(&stage.panel_scales.x + lane, rhs, rows > 0);

@@ -37,13 +37,15 @@ class Mainloop {
     // This wait also keeps ptxas from moving what follows in between the WGMMAs, which would hold them up.
     stage.has_scales.wait(cursor_.lap % 2);
     meanwhile();
-    const auto rows = *reinterpret_cast<const float2*>(reinterpret_cast<const char*>(stage.row_scales) + own_scales_);
+    const auto rows =
+        *reinterpret_cast<const float2*>(reinterpret_cast<const char*>(stage.row_scales) + own_scales_);
     const float2 panels = stage.panel_scales;
     wait_wgmma<0>(product);
     release();
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      const float panel_scale = panel ? panels.y : panels.x, scales[2] = {rows.x * panel_scale, rows.y * panel_scale};
+      const float panel_scale = panel ? panels.y : panels.x,
+                  scales[2] = {rows.x * panel_scale, rows.y * panel_scale};
       sum[panel].for_each([&](float& x, int r, int c) {
         const float term = product(r, panel * sum[panel].kColumns + c);
         x = IsFirst ? term * scales[r] : fmaf(term, scales[r], x);
