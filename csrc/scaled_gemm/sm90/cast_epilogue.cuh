@@ -12,7 +12,8 @@ namespace jfa::scaled::sm90 {
 // n.
 template <class C>
 __device__ __forceinline__ uint32_t trade_with_partner(Shared<C>& shared, uint32_t trade, uint32_t value) {
-  Mailbox& box = shared.mailboxes[threadIdx.x / kWarpThreads - kWarpgroupWarps][trade % 2];
+  // ptxas must see that the warp waits as one, or it keeps the mainloop's state in ordinary registers.
+  Mailbox& box = shared.mailboxes[warp_index() - kWarpgroupWarps][trade % 2];
   uint32_t& own = box.values[lane_index()];
   box.full.arrive_and_expect_tx(sizeof(box.values), cute::block_rank_in_cluster(), lane_index() == 0);
   cute::store_shared_remote(value, cute::cast_smem_ptr_to_uint(&own), cute::cast_smem_ptr_to_uint(&box.full),

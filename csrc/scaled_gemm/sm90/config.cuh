@@ -31,7 +31,7 @@ struct alignas(16) Work {
   int steps;
   int first_row;  // In `out`, where wgrad's groups lie one below another.
   int n_tile;
-  int group;  // Or -1 if it has no terms, and so its result is 0 whatever its alpha.
+  int group;  // Or -1 for an empty group's wgrad, which is 0 whatever its alpha.
 };
 
 // `Entry::kRow` is the row of kernels.cmake.

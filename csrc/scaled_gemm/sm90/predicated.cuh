@@ -1,6 +1,4 @@
-// Loads and stores of global memory under a predicate. Around a plain one the compiler would branch, and
-// after a branch that splits a warp it keeps the mainloop's state in ordinary registers, of which there are
-// too few.
+// Loads and stores of global memory under a predicate. Around a plain one the compiler would branch.
 #pragma once
 
 #include <cstdint>
