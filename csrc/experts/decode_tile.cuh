@@ -1,4 +1,5 @@
-// What the decoding kernels for 16-bit and 8-bit weights share: a CTA's tile, its epilogue, and the launches.
+// What the decoding kernels for 16-bit and 8-bit weights share: a CTA's choices, its epilogue, and the
+// launches.
 //
 // There is a CTA for each choice and each tile of columns. That of an expert's first choice serves the next
 // seven too, whose CTAs leave at once. Its warps share out the depth, and add their sums in a fixed order.
@@ -49,10 +50,6 @@ JFA_HOST_DEVICE int tile_width(const DecodeProduct& p, int tile_n) {
   return p.gating.is_gated ? tile_n / 2 : tile_n;
 }
 
-__device__ inline int64_t rhs_width(const DecodeProduct& p) {
-  return p.gating.is_gated ? 2 * p.width : p.width;
-}
-
 template <class Entry>
 constexpr bool kOverlaps = Entry::kRow.family == Family::kSm90;
 
@@ -61,80 +58,44 @@ __device__ __forceinline__ void wait_for_previous_kernel() {
   if constexpr (kOverlaps<Entry>) asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
-// It lies in shared memory, so that it takes no registers during the products.
-struct DecodeTile {
-  int slots[kSlots];        // The choices, or -1.
-  int first_column, width;  // Of the result.
-  int expert;
-  bool has_expert;
-
-  // Of rhs, for a column of the tile.
-  __device__ int column(const DecodeProduct& p, int in_tile) const {
-    return in_tile / width * p.width + first_column + in_tile % width;
-  }
-  __device__ bool has_column(const DecodeProduct& p, int in_tile) const {
-    return first_column + in_tile % width < p.width;
-  }
-};
-
-// By the whole CTA. False if it has nothing to do.
+// The first thing that a kernel does.
 template <class Entry>
-__device__ __forceinline__ bool find_tile(DecodeTile& tile, const DecodeParams& params, bool is_first) {
+__device__ __forceinline__ const DecodeProduct& begin_product(const DecodeParams& params, bool is_first) {
   if (is_first) {
     // Whatever the second product reads early is ready after this wait.
     wait_for_previous_kernel<Entry>();
     if constexpr (kOverlaps<Entry>) asm volatile("griddepcontrol.launch_dependents;");
   }
-  const DecodeProduct& p = is_first ? params.up : params.down;
-  if (warp_index() == 0) {
-    const int width = tile_width(p, Entry::kRow.tile_n), tiles = divide_up(p.width, width);
-    const int own = blockIdx.x / tiles, expert = params.experts[own];
-    find_choices(tile.slots, params.experts, params.num_choices, own);
-    if (lane_index() == 0) {
-      tile.first_column = blockIdx.x % tiles * width, tile.width = width;
-      tile.expert = expert, tile.has_expert = unsigned(expert) < params.num_experts;
-    }
-  }
-  __syncthreads();
-  return tile.slots[0] >= 0;
+  return is_first ? params.up : params.down;
 }
 
-// The sums over each warp's share of the depth. The padding spreads the choices over the banks.
-template <int Shares, int TileN>
-using PartialSums = float[Shares][kSlots][TileN + 1];
-
-// sums[j] has the columns `column` + 2j and the next, for two of the choices.
-template <int Pitch, int Pairs>
-__device__ __forceinline__ void store_sums(float (&to)[kSlots][Pitch], int column,
-                                           const float (&sums)[Pairs][4]) {
-#pragma unroll
-  for (int i = 0; i < 4 * Pairs; ++i) to[lane_index() % 4 * 2 + i % 2][column + i / 2] = sums[i / 4][i % 4];
-}
-
-// By the whole CTA, once each warp has stored its sums.
-template <class Entry, int Shares>
-__device__ __forceinline__ void write_tile(const DecodeProduct& p, const DecodeTile& tile,
-                                           const PartialSums<Shares, Entry::kRow.tile_n>& partial_sums) {
+// By the whole CTA, once each warp has stored its sums. Their rows have one value of padding.
+template <class Entry, int Shares, int Pitch>
+__device__ __forceinline__ void write_tile(const DecodeProduct& p,
+                                           const float (&partial_sums)[Shares][kSlots][Pitch],
+                                           const int (&slots)[kSlots], int expert, bool has_expert,
+                                           int first_column) {
   using Element = ElementOf<Entry::kRow.dtype>;
+  const int width = tile_width(p, Entry::kRow.tile_n);
+  const int64_t stride = p.gating.is_gated ? 2 * p.width : p.width;
   __syncthreads();
   wait_for_previous_kernel<Entry>();  // Even with nothing to multiply, it must not end before that one.
 
-  const int width = tile.width;
   for (int i = threadIdx.x; i < kSlots * width; i += kWarps * kWarpThreads) {
-    const int slot = i / width, in_tile = i % width, column = tile.first_column + in_tile;
-    if (tile.slots[slot] < 0 || column >= p.width) continue;
+    const int slot = i / width, in_tile = i % width, column = first_column + in_tile;
+    if (slots[slot] < 0 || column >= p.width) continue;
     auto preactivation = [&](int half) {
       float z = 0;
 #pragma unroll
       for (int each = 0; each < Shares; ++each) z += partial_sums[each][slot][half * width + in_tile];
-      if (p.bias && tile.has_expert)
-        z += float(static_cast<const Element*>(p.bias)[tile.expert * rhs_width(p) + half * p.width + column]);
+      if (p.bias && has_expert)
+        z += float(static_cast<const Element*>(p.bias)[expert * stride + half * p.width + column]);
       return z;
     };
     float out[1] = {preactivation(0)};
     grouped::apply_function(p.gating, out);
     if (p.gating.is_gated) out[0] *= preactivation(1);
-    static_cast<Element*>(p.out)[int64_t{tile.slots[slot]} * p.width + column] = Element(out[0]);
+    static_cast<Element*>(p.out)[int64_t{slots[slot]} * p.width + column] = Element(out[0]);
   }
 }
 

@@ -59,10 +59,10 @@ inline std::vector<Plan> plan_move(const MoveParams& p, Direction direction, DTy
       [&](const MoveRow& row) { return std::pair(divide_up(p.top_k, row.terms), row.terms); }));
 }
 
-// Wide tiles read longer runs of memory, but there must be enough of them to occupy every SM.
+// Wide tiles read longer runs of memory, but each product needs enough of them to occupy every SM.
 inline std::vector<Plan> plan_decode(const DecodeParams& p, DType dtype, int weight_bits, Gpu gpu) {
-  const int64_t columns =
-      int64_t{smaller(p.num_choices, p.num_experts)} * p.up.width * (p.up.gating.is_gated ? 2 : 1);
+  const int narrower = smaller(p.up.width * (p.up.gating.is_gated ? 2 : 1), p.down.width);
+  const int64_t columns = int64_t{smaller(p.num_choices, p.num_experts)} * narrower;
   auto cost = [&](const DecodeRow& row) {
     return columns / row.tile_n >= gpu.multiprocessors ? -row.tile_n : row.tile_n;
   };

@@ -31,7 +31,7 @@ struct DecodeRow {
   DType dtype;
   int weight_bits;  // 16 for weights in `dtype`, and 8 for float8_e4m3fn.
   int tile_n;       // The columns of rhs that a CTA reads.
-  int stages = 0;   // Of 8-bit weights, 16 KB each.
+  int stages = 0;   // For 8-bit weights: how many steps the copies run ahead.
 };
 
 }  // namespace jfa::experts
