@@ -21,15 +21,21 @@
 
 namespace jfa::weight_only::sm90 {
 
+constexpr auto kNoHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+constexpr auto kEvictFirst = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_FIRST);
+
 // A tile may load rows of the next group: they reach only outputs that are not stored.
 template <class C>
 struct Loads {
   CUtensorMap rhs;
   CUtensorMap lhs[C::kHeights];  // A descriptor fixes its box, so each height has one.
+  uint64_t rhs_hint;
 
   cudaError_t describe(const Params& params) {
     const grouped::Params& p = params.product;
     const int64_t k = p.k, n = preactivation_width(p);
+    // With so few rows, nearly every weight is read by one tile alone.
+    rhs_hint = p.m / p.groups <= C::kRows / 2 ? kEvictFirst : kNoHint;
     const TensorAxis groups{p.groups, k * n, 1};
     // Memory is slow to serve runs as short as a box's, so L2 fetches the neighbour's too.
     constexpr auto kPromotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
@@ -46,7 +52,6 @@ struct Loads {
 
   __device__ void start(const Params& p, const Tile& tile, typename C::Shared& shared, uint32_t item,
                         int step) const {
-    constexpr auto kNoHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
     const int units = divide_up(tile.rows, C::kRowUnit), at_k = step * kStageK;
     const int bytes = kPanels * kPanelBytes + units * C::kRowUnit * kStageK * sizeof(typename C::Element);
     uint64_t* barrier = shared.pipeline.acquire_for_copy(item, bytes);
@@ -54,7 +59,7 @@ struct Loads {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       const int column = own_panels(p, tile).column(panel);
-      cute::SM90_TMA_LOAD_3D::copy(&rhs, barrier, kNoHint, stage.rhs[panel], p.transposes ? at_k : column,
+      cute::SM90_TMA_LOAD_3D::copy(&rhs, barrier, rhs_hint, stage.rhs[panel], p.transposes ? at_k : column,
                                    p.transposes ? column : at_k, tile.group);
     }
     const int half = cute::block_rank_in_cluster();
