@@ -45,17 +45,14 @@ kernel_table(attention_forward sm90 ROW attention::ForwardRow HEADER attention/f
 # the bytes in flight set the speed. Beside an 8-bit cache, the widener takes the second consumer's place.
 kernel_table(attention_decode sm90 ROW attention::DecodeRow HEADER attention/decode/sm90/kernel.cuh
   LAUNCH attention::sm90::launch_decode OPTIONS ${options} FILE all
-  NAME d@dims@/cache@cache_bits@_@tile_rows@x@block_keys@_v@variant@ ROWS
-  "dtype   cache_bits  key_dim  value_dim  tile_rows  block_keys  stages  narrow_stages variant"
-  "16-bit  16           64       64        128        128         12      0 0"
-  "16-bit  16          128      128        128        128          6      0 0"
-  "16-bit  16          128      128        128        128          6      0 2"
-  "16-bit  16          256      256        128         64          5      0 0"
-  "16-bit   8           64       64         64        128          4      9 0"
-  "16-bit   8          128      128         64        128          3      7 0"
-  "16-bit   8          128      128         64        128          3      7 1"
-  "16-bit   8          128      128         64        128          4      5 4"
-  "16-bit   8          256      256         64         64          3      6 0")
+  NAME d@dims@/cache@cache_bits@_@tile_rows@x@block_keys@ ROWS
+  "dtype   cache_bits  key_dim  value_dim  tile_rows  block_keys  stages  narrow_stages"
+  "16-bit  16           64       64        128        128         12      0"
+  "16-bit  16          128      128        128        128          6      0"
+  "16-bit  16          256      256        128         64          5      0"
+  "16-bit   8           64       64         64        128          4      9"
+  "16-bit   8          128      128         64        128          4      5"
+  "16-bit   8          256      256         64         64          4      4")
 
 # The dK and dV kernel of a two-kernel row has the registers and shared memory that dQ takes in a fused one. At
 # 192 and 128, dK and dV leave no registers for dQ, so there is no fused row.
@@ -129,15 +126,12 @@ kernel_table(attention_fp8 sm90 ROW attention::ForwardRow HEADER attention/forwa
   LAUNCH attention::fp8::launch_forward OPTIONS ${options} FILE all
   NAME d@dims@/@tile_queries@x@block_keys@w@warps@ ROWS
   "dtype   kind  features  key_dim  value_dim  tile_queries  block_keys  stages  speed  from_keys warps"
+  "16-bit  fp8   plain      128      128        192           96         4       100      0  2"
   "16-bit  fp8   plain      128      128        192           96         4       100      0  0"
-  "16-bit  fp8   plain      128      128        192           96         4       100      0  128"
-  "16-bit  fp8   plain      128      128        192           96         4       100      0  160"
-  "16-bit  fp8   plain      128      128        192           96         4       100      0  192"
-  "16-bit  fp8   plain      128      128        192           96         4       100      0  384"
-  "16-bit  fp8   plain      128      128        128           128         4       100      0  0"
-  "16-bit  fp8   plain      128      128        128           128         4       100      0  128"
-  "16-bit  fp8   plain      128      128        128           128         4       100      0  144"
-  "16-bit  fp8   plain      128      128        128           192         3       100      0  128"
-  "16-bit  fp8   plain      256      256        128           128         2       100      0  128"
-  "16-bit  fp8   plain      256      256        128           96         2       100      0  0"
-  "16-bit  fp8   plain      256      256        128           96         2       100      0  128")
+  "16-bit  fp8   plain      128      128        192           96         4       100      0  34"
+  "16-bit  fp8   plain      128      128        192           96         4       100      0  66"
+  "16-bit  fp8   plain      128      128        128           128         4       100      0  2"
+  "16-bit  fp8   plain      128      128        128           128         4       100      0  3"
+  "16-bit  fp8   plain      128      128        128           192         3       100      0  2"
+  "16-bit  fp8   plain      256      256        128           128         2       100      0  0"
+  "16-bit  fp8   plain      256      256        128           96         2       100      0  0")

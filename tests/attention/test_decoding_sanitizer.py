@@ -19,8 +19,9 @@ DENSE = [
     Case("key_lengths", 1, 900, 64, heads=71),
     # Tiles begin and end in the middle of a query's heads.
     Case("cache+sharp", 50, 1300, 128, heads=7),
-    Case("cache+soft_cap+sinks", 23, 700, 256, heads=3),
-    Case("window+offsets+query_lengths+key_lengths", 70, 600, 72, 40),
+    Case("cache+soft_cap+sinks", 23, 2100, 256, heads=3),
+    Case("traced_window+offsets+query_lengths+key_lengths", 70, 2100, 72, 40),
+    Case("window+offsets", 30, 600, 72, 40),
     Case("traced_shifted_window+offsets+traced_scale", 9, 800, 136, 200),
     Case("wild_lengths+far_sinks", 2, 700, 24, batch=(5,)),
     Case("traced_empty_window", 2, 300),
@@ -31,7 +32,7 @@ DENSE = [
     Case("huge_logits", 5, 900, 128),
     # A CTA has more pieces than its queue holds, and a lane measures several sequences.
     Case("key_lengths", 1, 150, 16, batch=(700,), heads=1),
-    *(Case("cache", 40, 700, d, dtype="float16") for d in (64, 128, 256)),
+    *(Case("cache", 40, 2100, d, dtype="float16") for d in (64, 128, 256)),
 ]
 
 
@@ -74,7 +75,9 @@ def test_paged_cache(kernels, bits, dtype, dims, page_size, queries, window):
         window=window,
     )
     arrays |= {"sinks": np.float32([1, -np.inf, 3, np.inf, 2, 1])} if window else {}
-    arrays |= {"key_scale": np.float32([0.5, -1.5]), "value_scale": np.float32([-2, 0.3])} if bits == 8 else {}
+    arrays |= (
+        {"key_scale": np.float32([0.5, -1.5]), "value_scale": np.float32([-2, 0.3])} if bits == 8 else {}
+    )
     static = {"local_window_size": window, "logits_soft_cap": 4.0 if page_size == 32 else None}
     check_each_plan(
         lambda arrays: jfa.paged_attention(**arrays, **static, return_residual=True, implementation=kernels),

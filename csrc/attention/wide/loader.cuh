@@ -9,6 +9,7 @@ namespace jfa::attention::wide {
 template <class Shared>
 class Loader {
   using BlockCopy = sm90::BlockCopy;
+  using Hint = cute::TMA::CacheHintSm90;
   static constexpr int kFirstBox = Shared::kWidens ? first_narrow_box(kHalfColumns) : 0;
   static constexpr int kBoxes = Shared::Half::kBoxes - kFirstBox, kBoxColumns = kHalfColumns / kBoxes;
 
@@ -17,20 +18,21 @@ class Loader {
 
   __device__ __forceinline__ void run() {
     shared_.for_each_piece([&](const Piece& piece) {
-      const int blocks = warp_uniform(piece.blocks);
+      const int blocks = warp_uniform(piece.blocks), kv_head = piece.tile.kv_head;
+      const int rows = args_.rows_sharing_keys(piece);
+      // Keys that no other CTA will read should not push the partial results out of L2.
+      const Hint hint = rows <= args_.cluster_ctas * kTileRows ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL;
+      // With one tile, memory is the limit, and it delivers whole keys faster than halves.
+      const bool joins_halves = !Shared::kWidens && rows <= kTileRows;
+      BlockCopy next(args_.params, args_.shares, piece, 0);
 #pragma unroll 1
       for (int block = 0; block < blocks; ++block, ++step_) {
-        const BlockCopy copy(args_.params, args_.shares, piece, block);
+        const BlockCopy copy = next;
 #pragma unroll 1
-        for (int part = 0; part < Shared::kHalvesPerBlock; ++part) load_half(copy, piece.tile.kv_head, part);
-        if (args_.prefetch && block + args_.prefetch < blocks) {
-          const BlockCopy ahead(args_.params, args_.shares, piece, block + args_.prefetch);
-          if (ahead.is_needed)
-#pragma unroll 1
-            for (int box = args_.cluster_ctas == 2 ? cute::block_rank_in_cluster() : 0; box * kBoxColumns < Shared::kRow.key_dim; box += args_.cluster_ctas) {
-              cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&args_.key, box * kBoxColumns, piece.tile.kv_head, ahead.first_slot, ahead.page);
-              if (!Shared::kLatent) cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&args_.value, box * kBoxColumns, piece.tile.kv_head, ahead.first_slot, ahead.page);
-            }
+        for (int part = 0; part < Shared::kHalvesPerBlock; ++part) {
+          if (joins_halves) shared_.half_pipeline.acquire(Shared::key_item(step_, part | 1));
+          load_half(copy, kv_head, part, hint);
+          if (part == Shared::kHalvesPerBlock - 2) next = {args_.params, args_.shares, piece, block + 1};
         }
       }
     });
@@ -40,7 +42,7 @@ class Loader {
 
  private:
   // The parts of a block are the halves of its keys, and then any of its values.
-  __device__ __forceinline__ void load_half(const BlockCopy& copy, int kv_head, int part) {
+  __device__ __forceinline__ void load_half(const BlockCopy& copy, int kv_head, int part, Hint hint) {
     const uint32_t item = Shared::key_item(step_, part);
     const int boxes = kBoxes + (Shared::kLatent && part == 1);  // With the rotary part.
     const uint32_t bytes = boxes * copy.bytes_per_box(args_.shares);
@@ -50,18 +52,17 @@ class Loader {
 
     const CUtensorMap* map = part < kHalves ? &args_.key : &args_.value;
     uint64_t* barrier = shared_.half_pipeline.full_barrier(item);
-    const uint64_t kHint = args_.evict ? uint64_t(cute::TMA::CacheHintSm90::EVICT_FIRST) : uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
 #pragma unroll 1
     for (int box = cute::block_rank_in_cluster(); box < boxes; box += args_.cluster_ctas) {
-      auto* to = box < kBoxes ? shared_.half(item).boxes[kFirstBox + box]
-                              : shared_.rotary_of(step_).boxes[0];
+      auto* to = box < kBoxes ? shared_.half(item).boxes[kFirstBox + box] : shared_.rotary_of(step_).boxes[0];
       to += lane_index() * args_.shares.copy_keys * kBoxWidth;
       const int column = part % kHalves * kHalfColumns + box * kBoxColumns;
       if (args_.cluster_ctas == 1) {
-        cute::SM90_TMA_LOAD_4D::copy(map, barrier, kHint, to, column, kv_head, copy.first_slot, copy.page);
+        cute::SM90_TMA_LOAD_4D::copy(map, barrier, uint64_t(hint), to, column, kv_head, copy.first_slot,
+                                     copy.page);
       } else {
-        cute::SM90_TMA_LOAD_MULTICAST_4D::copy(map, barrier, 0b11, kHint, to, column, kv_head,
-                                               copy.first_slot, copy.page);
+        cute::SM90_TMA_LOAD_MULTICAST_4D::copy(map, barrier, /*both CTAs=*/0b11, uint64_t(hint), to, column,
+                                               kv_head, copy.first_slot, copy.page);
       }
     }
   }
