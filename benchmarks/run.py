@@ -23,6 +23,7 @@ DEFAULT_SUITES = (
     "grouped_options",
     "slices",
     "experts",
+    "fp8",
     "multi_matmul",
     "kda",
     "loss",

@@ -118,6 +118,7 @@ def sections(page):
 
 def test_the_page_has_a_section_for_each_suite():
     suites = {path.stem for path in (ROOT / "benchmarks/suites").glob("[a-z]*.py")}
+    suites = {name for name in suites if not name.startswith("fp8_")}  # Those are the parts of `fp8`.
     assert set(sections(PAGE)) == set(SUITES) == suites
 
 
