@@ -16,8 +16,6 @@ constexpr int kHalves = 2;
 constexpr int kValueDim = kHalves * kHalfColumns;
 constexpr int kHeldColumns = 320;  // Of the queries, in the scorer's registers. The rest is in shared memory.
 
-constexpr int kWideners = 2;
-
 // So many 8-bit columns are copied into the last boxes of the matrix that will hold them in 16 bits.
 JFA_HOST_DEVICE constexpr int first_narrow_box(int columns) { return columns / kBoxWidth / 2; }
 
@@ -26,8 +24,12 @@ struct Arguments {
   Shares shares;
   DecodeWorkspace workspace;
   int cluster_ctas;  // 2 where neighbours walk over the same keys, and each loads half of them for both.
-  int late, prefetch, evict;
   CUtensorMap key, value;
+
+  // Those of all the tiles of the piece's sequence and KV head.
+  __device__ int rows_sharing_keys(const Piece& piece) const {
+    return piece.band.rows.end * params.problem.heads_per_kv;
+  }
 };
 
 // Named barriers, each for one warpgroup.
@@ -73,8 +75,8 @@ struct Shared {
   __device__ void init(int cluster_ctas) {
     half_pipeline.init(kWarpgroupWarps * cluster_ctas);
     for (auto& pipeline : weight_pipelines) pipeline.init(kWarpgroupWarps, kWarpgroupWarps);
-    widened_pipeline.init(1, kWideners);
-    piece_pipeline.init(1 + kWidens * kWideners + (1 + kHalves) * kWarpgroupWarps);
+    widened_pipeline.init(1, kWarpgroupWarps);
+    piece_pipeline.init(1 + (1 + kHalves) * kWarpgroupWarps);
   }
 
   // The items of half_pipeline. A step is a block, counted over the CTA's life.
@@ -89,7 +91,8 @@ struct Shared {
   // By a whole warp: calls f(piece) for each of the CTA's pieces. One of no blocks follows the last.
   template <class F>
   __device__ __forceinline__ void for_each_piece(F f) {
-    for (uint32_t item = 0;; piece_pipeline.release(item++)) {
+    for (uint32_t item = 0;; ++item) {
+      if (item > 0) piece_pipeline.release(item - 1);
       piece_pipeline.wait(item);
       const Piece& piece = pieces[piece_pipeline.stage(item)];
       if (warp_uniform(piece.blocks) == 0) return;
