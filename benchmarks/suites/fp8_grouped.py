@@ -1,4 +1,4 @@
-"""The part of the suite `fp8` with two 8-bit operands: the grouped product, and the expert layer in training."""
+"""The part of the suite `fp8` with two 8-bit operands: the grouped product and the expert layer."""
 
 import functools
 from typing import Any, NamedTuple
@@ -11,7 +11,6 @@ from contenders import BOTH, FORWARD, KERNELS, OURS, Arrays, Contender, Problem,
 from workers import Steps
 
 import jax_flashattn as jfa
-
 from suites.grouped import Shape
 
 DEEPGEMM, WIDE, CASTS = "DeepGEMM", "Our bfloat16", "Ours with the casts"

@@ -65,7 +65,7 @@ def assert_rows_close(actual, expected, name="", tolerance=5e-3):
 def product_case(
     sizes, k, n, *, rows=None, groups=None, dtype="bfloat16", quantized="", extras="", **options
 ):
-    """Operands, a cotangent and options. `quantized` names the operands that are, and `extras` optional ones."""
+    """Operands, a cotangent and options. `quantized` and `extras` list operands by name."""
     rng = np.random.default_rng(0)
     rows, groups = rows or sum(sizes), groups or len(sizes)
     matrix = (n, k) if options.get("transpose_rhs") else (k, n)

@@ -1,4 +1,4 @@
-"""The block-scaled product and its casts on small ragged shapes. test_grouped_sanitizer.py has the command."""
+"""The 8-bit products and their casts on small ragged shapes. test_grouped_sanitizer.py has the command."""
 
 import functools
 

@@ -155,7 +155,7 @@ def test_the_layer_casts_each_array_once_a_pass(lower_for_cuda):
     assert [targets.count(name) for name in ("product/scaled", "outer_product/scaled", "product/cast")] == [
         4,
         2,
-        5,
+        4,
     ]
     assert "product" not in targets and "outer_product" not in targets
 
@@ -184,7 +184,9 @@ def test_second_derivative_of_the_layer_follows_the_exact_one():
 
     def second(quantization):
         def slope(up):
-            found = reference.differentiate_layer(operands | {"up": up}, cotangent, quantization=quantization, implementation="xla")
+            found = reference.differentiate_layer(
+                operands | {"up": up}, cotangent, quantization=quantization, implementation="xla"
+            )
             return jnp.vdot(found["x"], cotangent) + jnp.vdot(found["out"], operands["x"])
 
         return np.asarray(jax.jit(jax.grad(slope))(operands["up"]), float).ravel()

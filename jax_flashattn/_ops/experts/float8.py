@@ -57,7 +57,8 @@ def _call(operator: Operator, operands: Arrays, arrays: Arrays, params: dict[str
     """One of the products that a pass stands for. A lowering is given no `implementation`."""
     inherited = {name: params[name] for name in ("implementation", "tuning", "precision") if name in params}
     arrays = {**arrays, "group_sizes": operands["group_sizes"]}
-    return operator(arrays, quantization="fp8", **({"implementation": "xla"} | inherited | own))
+    own = {"implementation": "xla", **inherited, **own}
+    return operator(arrays, quantization="fp8", **own)
 
 
 def _bias(operands: Arrays, name: str) -> Arrays:
@@ -106,7 +107,9 @@ def _forward_in_parts(operands: Arrays, *, activation: Activation, keep: bool, *
     return found
 
 
-def _forward_on_kernels(operands: Arrays, *, launch: Launch, activation: Activation, keep: bool, **_: Any) -> Arrays:
+def _forward_on_kernels(
+    operands: Arrays, *, launch: Launch, activation: Activation, keep: bool, **_: Any
+) -> Arrays:
     found: dict[str, jax.Array] = {}
 
     def product(lhs: Arrays, name: str, **epilogue: Any) -> Arrays:
@@ -127,7 +130,7 @@ def _forward_on_kernels(operands: Arrays, *, launch: Launch, activation: Activat
 # The backward pass.
 
 
-def has_gradients(activation: Activation, hidden: int) -> bool:
+def has_gradients(activation: object, hidden: int) -> bool:
     """A block of dz must not hold both gates and values."""
     return activation not in GATED or hidden % BLOCK == 0
 
@@ -162,7 +165,9 @@ def _gradients_in_parts(operands: Arrays, *, activation: Activation, wanted: Wan
     return found
 
 
-def _gradients_on_kernels(operands: Arrays, *, launch: Launch, activation: Activation, wanted: Wanted, **_: Any) -> Arrays:
+def _gradients_on_kernels(
+    operands: Arrays, *, launch: Launch, activation: Activation, wanted: Wanted, **_: Any
+) -> Arrays:
     x, tokens, sizes = operands["x"], operands["tokens"], {"group_sizes": operands["group_sizes"]}
     dtypes = dict(wanted)
 
@@ -199,7 +204,9 @@ def _gradients_on_kernels(operands: Arrays, *, launch: Launch, activation: Activ
 
 def _samples(operands: Arrays, **_: Any) -> list[Arrays]:
     gather = {"lhs": operands["x"], "lhs_rows": operands["tokens"], "group_sizes": operands["group_sizes"]}
-    return [{"group_sizes": x["group_sizes"], "tokens": x["lhs_rows"]} for x in samples.even_and_skewed(gather)]
+    return [
+        {"group_sizes": x["group_sizes"], "tokens": x["lhs_rows"]} for x in samples.even_and_skewed(gather)
+    ]
 
 
 _operator = functools.partial(
@@ -214,12 +221,18 @@ _operator = functools.partial(
 
 # Its result "rows" is y, sorted. With `keep`, the others are z and the weights that it has quantised.
 FORWARD = _operator(
-    "expert_float8_forward", result_types=_forward_types, portable=_forward_in_parts, kernel=_forward_on_kernels
+    "expert_float8_forward",
+    result_types=_forward_types,
+    portable=_forward_in_parts,
+    kernel=_forward_on_kernels,
 )
 autodiff.define_jvp_of(FORWARD, _forward_in_parts)
 
-# It takes quantised weights. Its results are d_row_weights, and d_<name> for each of "rows" (the sorted x), "up",
-# "down" and "preactivation" that is `wanted`. It has no derivative.
+# It takes quantised weights. Its results are d_row_weights, and d_<name> for each of "rows" (the sorted x),
+# "up", "down" and "preactivation" that is `wanted`. It has no derivative.
 GRADIENTS = _operator(
-    "expert_float8_gradients", result_types=_gradient_types, portable=_gradients_in_parts, kernel=_gradients_on_kernels
+    "expert_float8_gradients",
+    result_types=_gradient_types,
+    portable=_gradients_in_parts,
+    kernel=_gradients_on_kernels,
 )

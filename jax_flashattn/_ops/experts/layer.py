@@ -13,7 +13,7 @@ of differentiable parts, so both modes and all orders follow, and a frozen opera
 `_fused_gradients` is a faster form of its transpose, with the activation's derivative in an epilogue.
 
 With `quantization` the same rules run on 8-bit products. A quantised operand has its scales beside it, as
-<name>_scale. Without `quantization`, or if x is such an operand, the fused form is differentiated as it stands.
+<name>_scale. Without `quantization`, or if x is one, the fused form is then differentiated as it stands.
 """
 
 import dataclasses
@@ -191,9 +191,13 @@ def _both_products(settings: _Settings, sorting: Sorting, operands: Arrays) -> j
     return _output(settings, sorting, operands, _hidden(settings, False, sorting, operands)["out"])
 
 
-def _in_8_bits(settings: _Settings, keep: bool, sorting: Sorting, operands: Arrays) -> tuple[jax.Array, Arrays]:
+def _in_8_bits(
+    settings: _Settings, keep: bool, sorting: Sorting, operands: Arrays
+) -> tuple[jax.Array, Arrays]:
     """The output, and the other results of `float8.FORWARD`."""
-    arrays = {name: x for name, x in operands.items() if name != "weights"} | {"tokens": sorting._tokens[:, 0]}
+    arrays = {name: x for name, x in operands.items() if name != "weights"} | {
+        "tokens": sorting._tokens[:, 0]
+    }
     found = dict(settings.call(float8.FORWARD, sorting, arrays, activation=settings.activation, keep=keep))
     return sorting.combine(found.pop("rows"), operands["weights"]), found
 
@@ -213,7 +217,9 @@ def _output_and_kept(settings: _Settings, sorting: Sorting, operands: Arrays) ->
     # ReLU's output can stand for z, since it has the same activation and slope.
     keep = settings.activation not in (None, "relu")
     hidden = _hidden(settings, keep, sorting, operands)
-    return _output(settings, sorting, operands, hidden["out"]), {"z": hidden["preactivation" if keep else "out"]}
+    return _output(settings, sorting, operands, hidden["out"]), {
+        "z": hidden["preactivation" if keep else "out"]
+    }
 
 
 @functools.partial(_fused.defjvp, symbolic_zeros=True)
@@ -250,7 +256,9 @@ def _gradients(settings: _Settings, kept: tuple[Sorting, Arrays], d_out: jax.Arr
         return _fused_gradients(settings, *kept, d_out, wanted)
 
     needs_dgrad = wanted.keys() - {"down", "down_bias"}
-    has_fused_form = not settings.quantization or float8.has_gradients(settings.activation, kept[1]["down"].shape[1])
+    has_fused_form = not settings.quantization or float8.has_gradients(
+        settings.activation, kept[1]["down"].shape[1]
+    )
     return (with_derivative_of(plain, fused) if needs_dgrad and has_fused_form else plain)(kept, d_out)
 
 
@@ -265,10 +273,14 @@ def _fused_gradients(
     for name in ("up", "down"):
         arrays |= factor(operands, f"cast_{name}", name) or factor(operands, name, name)
     uses = {"rows": "x", "up": "up", "down": "down", "preactivation": "up_bias"}
-    needed = {name: wanted[use].dtype if name == use else x.dtype for name, use in uses.items() if use in wanted}
+    needed = {
+        name: wanted[use].dtype if name == use else x.dtype for name, use in uses.items() if use in wanted
+    }
     if settings.quantization:
         arrays["tokens"] = sorting._tokens[:, 0]
-        back = settings.call(float8.GRADIENTS, sorting, arrays, activation=settings.activation, wanted=tuple(needed.items()))
+        back = settings.call(
+            float8.GRADIENTS, sorting, arrays, activation=settings.activation, wanted=tuple(needed.items())
+        )
     else:
         back = _backward_products(settings, sorting, arrays, needed)
 

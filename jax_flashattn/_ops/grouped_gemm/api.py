@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -134,7 +135,7 @@ def check_quantization(quantization: object) -> None:
         raise ValueError(f"quantization is {quantization!r}; expected None or 'fp8'")
 
 
-def as_factor(name: str, x: ArrayLike | Quantized, role: str) -> dict[str, jax.Array]:
+def as_factor(name: str, x: Any, role: str) -> dict[str, jax.Array]:
     """The argument by its name, and its scales as <name>_scale. `role` is "lhs" or "rhs"."""
     if not is_quantized(x):
         return {name: as_floats(name, x)}
@@ -145,8 +146,8 @@ def as_factor(name: str, x: ArrayLike | Quantized, role: str) -> dict[str, jax.A
 def check_rows_and_weights(operands: Arrays, rows: str, weights: str, quantization: Quantization) -> None:
     if f"{rows}_scale" in operands and f"{weights}_scale" not in operands and not quantization:
         raise TypeError(
-            f"{rows} is Quantized and {weights} is {operands[weights].dtype}; expected Quantized weights too, "
-            "or quantization='fp8'"
+            f"{rows} is Quantized and {weights} is {operands[weights].dtype}; expected Quantized weights "
+            "too, or quantization='fp8'"
         )
 
 

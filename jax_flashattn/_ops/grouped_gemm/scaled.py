@@ -103,7 +103,12 @@ def _multiply(operands: Arrays, *, launch: Launch, out_dtype: jnp.dtype, **param
     if params["keep_preactivation"]:
         types["preactivation"] = jax.ShapeDtypeStruct((*rows, width), out_dtype)
     attributes: dict[str, Any] = {"activation": activation or "none"}
-    if params.get("may_cast_out") and activation in GATED and out_width % BLOCK == 0 and "bias" not in operands:
+    if (
+        params.get("may_cast_out")
+        and activation in GATED
+        and out_width % BLOCK == 0
+        and "bias" not in operands
+    ):
         types["out"] = jax.ShapeDtypeStruct((*rows, out_width), E4M3)
         types["out_scale"] = jax.ShapeDtypeStruct((*rows, out_width // BLOCK), jnp.float32)
         attributes["is_float16"] = out_dtype == jnp.float16
@@ -114,7 +119,7 @@ def _multiply(operands: Arrays, *, launch: Launch, out_dtype: jnp.dtype, **param
 def wgrad(operands: Arrays, *, launch: Launch, quantization: str | None = None, **params: Any) -> Arrays:
     if not quantization:
         return cuda.wgrad(operands, launch=launch, **params)
-    factors = {}
+    factors: dict[str, jax.Array] = {}
     for name in ("lhs", "rhs"):
         source = {key.replace(name, "in"): x for key, x in _only(operands, name, f"{name}_rows").items()}
         factors |= cast(source | _only(operands, *_GROUPS), launch, params["num_groups"], [f"wgrad_{name}"])
@@ -137,7 +142,7 @@ def cast(
 ) -> dict[str, jax.Array]:
     """Quantises grouped rows. `CastParams` in csrc/scaled_gemm/params.h names the operands and the results.
 
-    `wanted` lists some of "rows", "wgrad_lhs", "wgrad_rhs" and "d_preactivation". They come with padded widths.
+    `wanted` lists some of "rows", "wgrad_lhs", "wgrad_rhs" and "d_preactivation". Their widths are padded.
     """
     x, z = operands["in"], operands.get("preactivation")
     *batch, rows = operands["in_rows"].shape if "in_rows" in operands else x.shape[:-1]
