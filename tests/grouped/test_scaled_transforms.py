@@ -152,11 +152,8 @@ def test_the_layer_casts_each_array_once_a_pass(lower_for_cuda):
     targets = re.findall(
         r'target = "jfa_grouped_([\w/]+)"', lower_for_cuda(step, operands, cotangent, devices=[H100])
     )
-    assert [targets.count(name) for name in ("product/scaled", "outer_product/scaled", "product/cast")] == [
-        4,
-        2,
-        4,
-    ]
+    expected = {"product/scaled": 4, "outer_product/scaled": 2, "product/cast": 4, "product/quantize": 2}
+    assert {name: targets.count(name) for name in expected} == expected
     assert "product" not in targets and "outer_product" not in targets
 
 
