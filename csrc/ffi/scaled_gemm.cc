@@ -1,6 +1,6 @@
-// The handlers of the block-scaled GEMM, for the product and for wgrad, and of its casts. scaled_gemm/params.h
-// gives the arrays as they lie in memory. Here the scales and sums of rows are named [M, blocks].
-#include <cstdlib>
+// The handlers of the block-scaled GEMM, for the product and for wgrad, and of its casts.
+// scaled_gemm/params.h gives the arrays as they lie in memory. Here the scales and sums of rows are named [M,
+// blocks].
 #include "ffi/batched.h"
 #include "ffi/handler.h"
 #include "scaled_gemm/plan.h"
@@ -13,6 +13,20 @@ using grouped::checked_size;
 using grouped::optional;
 
 constexpr DType kE4m3 = DType::kFloat8E4m3fn, kFloat32 = DType::kFloat32;
+
+// A quantised result and its scales, or nulls if the call lacks it.
+struct Result {
+  Batched values, scales;
+
+  Result() = default;
+  Result(Call& call, const std::string& name, const Shape& shape, const Shape& scale_shape) {
+    if (!call.has(name)) return;
+    values = Batched(call, name, kE4m3, shape);
+    scales = Batched(call, name + "_scale", kFloat32, scale_shape);
+  }
+
+  CastResult at(int64_t example) const { return {values.at<uint8_t>(example), scales.at<float>(example)}; }
+};
 
 // What every call has. Each example is a launch of its own.
 template <class SomeParams>
@@ -49,10 +63,12 @@ class Grouped : public Handler {
 
 class Gemm : public Grouped<Params> {
  public:
-  std::vector<Plan> plan(Gpu gpu) const override { return plan_gemm(sizes_, out_dtype_ == kFloat32 ? DType::kBfloat16 : out_dtype_, gpu); }
+  std::vector<Plan> plan(Gpu gpu) const override {
+    return plan_gemm(sizes_, out_dtype_ == kFloat32 ? DType::kBfloat16 : out_dtype_, gpu);
+  }
 
  protected:
-  explicit Gemm(Call& call) : out_dtype_(call["out"].dtype) {
+  Gemm(Call& call, DType out_dtype) : out_dtype_(out_dtype) {
     if (out_dtype_ != kFloat32 && out_dtype_ != DType::kBfloat16 && out_dtype_ != DType::kFloat16) {
       throw Unsupported("preferred_element_type is " + std::string(name_of(out_dtype_)),
                         "Ask for bfloat16, float16 or float32");
@@ -72,17 +88,18 @@ class Gemm : public Grouped<Params> {
     p.bias = bias_.floats_at<const void>(example);
     p.preactivation = preactivation_.at(example);
     p.out = out_.floats_at<void>(example);
-    if (const char* e = getenv("EXPERIMENT")) p.experiment = atoi(e);
+    p.cast_out = cast_out_.at(example);
     return p;
   }
 
   DType out_dtype_;
   Batched lhs_, rhs_, lhs_scale_, rhs_scale_, alpha_, beta_, c_, bias_, out_, preactivation_;
+  Result cast_out_;
 };
 
 class Product : public Gemm {
  public:
-  explicit Product(Call& call) : Gemm(call) {
+  explicit Product(Call& call) : Gemm(call, read_out_dtype(call)) {
     const Shape rhs = call.split_batch("rhs", 3), lhs = call.split_batch("lhs", 2);
     read_groups(call, rhs[0]);
     sizes_.activation = grouped::parse_activation(call.attribute<std::string>("activation"));
@@ -102,16 +119,30 @@ class Product : public Gemm {
     rhs_scale_ = Batched(call, "rhs_scale", kFloat32, {groups, divide_up(width, kBlock), k_blocks}, true);
     alpha_ = optional(call, "alpha", kFloat32, {groups});
     beta_ = optional(call, "beta", kFloat32, {groups});
-    c_ = optional(call, "c", call.has("c") && call["c"].dtype == kFloat32 ? kFloat32 : out_dtype_, {m, width});
+    c_ =
+        optional(call, "c", call.has("c") && call["c"].dtype == kFloat32 ? kFloat32 : out_dtype_, {m, width});
     bias_ = optional(call, "bias", kFloat32, {groups, width});
-    out_ = Batched(call, "out", out_dtype_, {m, sizes_.n});
     preactivation_ = optional(call, "preactivation", out_dtype_, {m, width});
+    sizes_.casts_out = call.has("out_scale");
+    if (sizes_.casts_out) {
+      if (parts != 2 || sizes_.is_general) fail("only the result of SwiGLU alone can be quantised");
+      cast_out_ = Result(call, "out", {m, sizes_.n}, {m, checked_size("N", sizes_.n, kBlock) / kBlock});
+    } else {
+      out_ = Batched(call, "out", out_dtype_, {m, sizes_.n});
+    }
+  }
+
+ private:
+  // A quantised result is rounded to a 16-bit type first.
+  static DType read_out_dtype(Call& call) {
+    if (!call.has("out_scale")) return call["out"].dtype;
+    return call.attribute<bool>("is_float16") ? DType::kFloat16 : DType::kBfloat16;
   }
 };
 
 class Wgrad : public Gemm {
  public:
-  explicit Wgrad(Call& call) : Gemm(call) {
+  explicit Wgrad(Call& call) : Gemm(call, call["out"].dtype) {
     const Shape out = call.split_batch("out", 3);
     const int blocks = sizes_.m = checked_size("the number of blocks", call.split_batch("lhs", 3)[0]);
     read_groups(call, out[0]);
@@ -138,7 +169,8 @@ class Cast : public Grouped<CastParams> {
     p.m = checked_size("M", call.has("in_rows") ? call.split_batch("in_rows", 1)[0] : in[0]);
     p.blocks = checked_size("the number of blocks", int64_t{p.m} / kBlock + p.groups);
     p.has_gradient = call.has("preactivation");
-    if (p.has_gradient) p.gradient.activation = grouped::parse_activation(call.attribute<std::string>("activation"));
+    if (p.has_gradient)
+      p.gradient.activation = grouped::parse_activation(call.attribute<std::string>("activation"));
     const int parts = count_parts(p.gradient.activation);
     p.width = checked_size("the width", in[1], parts == 2 ? kBlock : kColumnUnit);
     const int width = checked_size("the results' width", int64_t{parts} * p.width);
@@ -155,29 +187,16 @@ class Cast : public Grouped<CastParams> {
       row_weights_ = Batched(call, "row_weights", kFloat32, {p.m});
       d_row_weights_ = Batched(call, "d_row_weights", kFloat32, {p.m, divide_up(p.width, kBlock)});
     } else {
-      if (call.has("wgrad_lhs") && call.has("wgrad_rhs")) fail("a plain cast makes only one of wgrad's operands");
+      if (call.has("wgrad_lhs") && call.has("wgrad_rhs"))
+        fail("a plain cast makes only one of wgrad's operands");
       in_rows_ = optional(call, "in_rows", DType::kInt32, {p.m});
     }
-    if (const char* e = getenv("EXPERIMENT")) p.experiment = atoi(e);
     gathers_ = call.has("in_rows");
   }
 
   std::vector<Plan> plan(Gpu gpu) const override { return plan_cast(sizes_, dtype_, gathers_, gpu); }
 
  private:
-  struct Result {
-    Batched values, scales;
-
-    Result() = default;
-    Result(Call& call, const std::string& name, const Shape& shape, const Shape& scale_shape) {
-      if (!call.has(name)) return;
-      values = Batched(call, name, kE4m3, shape);
-      scales = Batched(call, name + "_scale", kFloat32, scale_shape);
-    }
-
-    CastResult at(int64_t example) const { return {values.at<uint8_t>(example), scales.at<float>(example)}; }
-  };
-
   CastParams params_of(int64_t example) const override {
     CastParams p = sizes_;
     p.in = in_.at(example);

@@ -13,8 +13,13 @@ constexpr int kBlock = 128;
 // The widths of rhs and of a cast's input are multiples of this.
 constexpr int kColumnUnit = 32;
 
-// lhs has a scale for each row and block of terms, and rhs one for each 128 x 128 values. Below, K', N' and W'
-// count blocks. Both operands have the summed axis contiguous:
+struct CastResult {
+  uint8_t* values = nullptr;  // Null if it is not wanted.
+  float* scales = nullptr;
+};
+
+// lhs has a scale for each row and block of terms, and rhs one for each 128 x 128 values. Below, K', N' and
+// W' count blocks. Both operands have the summed axis contiguous:
 //
 //             lhs          lhs_scale  rhs          rhs_scale    out
 //   product   [M, K]       [K', M]    [G, N, K]    [G, N', K']  [M, N]
@@ -26,19 +31,18 @@ struct Params : grouped::Params {
   bool is_general = false;  // Whether it needs more of the epilogue than SwiGLU, or has a float32 result.
   const float* lhs_scale = nullptr;
   const float* rhs_scale = nullptr;
-  int experiment = 0;
-};
 
-struct CastResult {
-  uint8_t* values = nullptr;  // Null if it is not wanted.
-  float* scales = nullptr;
+  // Then SwiGLU's result goes to `cast_out`, as [M, N] and [N', M], and there is no `out`. N is a multiple of
+  // 128.
+  bool casts_out = false;
+  CastResult cast_out;
 };
 
 // Quantises a matrix [M, W] of grouped rows. For wgrad it cuts each group into blocks of 128 rows, the last
 // filled up with zeros, and transposes each block. Nothing is written for a row of no group.
 //
-// With a `gradient`, `in` is the cotangent of row_weights * activation(preactivation). Then `wgrad_lhs` holds that
-// product, and the other two hold the preactivation's cotangent.
+// With a `gradient`, `in` is the cotangent of row_weights * activation(preactivation). Then `wgrad_lhs` holds
+// that product, and the other two hold the preactivation's cotangent.
 struct CastParams {
   int m = 0, width = 0, groups = 0;
   int blocks = 0;  // B, which is at least M / 128 + G.
@@ -55,7 +59,6 @@ struct CastParams {
   CastResult wgrad_rhs;             // [B, W, 128] and [B, W']
   int32_t* block_counts = nullptr;  // [G]: wgrad's group sizes.
 
-  int experiment = 0;
   int32_t* group_starts = nullptr;  // The workspace.
 };
 

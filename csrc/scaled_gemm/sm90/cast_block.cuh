@@ -21,7 +21,9 @@ struct BlockPlace {
   int first_row, rows;
   int first_column, width;
 
-  __device__ bool holds(int row) const { return square_row() + row < rows && first_column + square_column() < width; }
+  __device__ bool holds(int row) const {
+    return square_row() + row < rows && first_column + square_column() < width;
+  }
 
   // Of the first value in a row of this thread's square.
   __device__ int64_t offset(int row) const {
@@ -64,6 +66,12 @@ __device__ __forceinline__ uint32_t larger_pair(uint32_t a, uint32_t b) {
   return a;
 }
 
+// The pair of a's larger magnitude and b's.
+template <class Element>
+__device__ __forceinline__ uint32_t larger_of_each(uint32_t a, uint32_t b) {
+  return larger_pair<Element>(__byte_perm(a, b, 0x5410), __byte_perm(a, b, 0x7632));
+}
+
 // A scale for each row. `rows` is the height of the whole matrix.
 template <class Element>
 __device__ __forceinline__ void cast_rows(const uint4 (&square)[kSide], const BlockPlace& place, int rows,
@@ -74,8 +82,7 @@ __device__ __forceinline__ void cast_rows(const uint4 (&square)[kSide], const Bl
   uint32_t own_pair = 0;
 #pragma unroll
   for (int row = 0; row < kSide; row += 2) {
-    const uint32_t upper = of_row(square[row]), lower = of_row(square[row + 1]);
-    uint32_t pair = larger(__byte_perm(upper, lower, 0x5410), __byte_perm(upper, lower, 0x7632));
+    uint32_t pair = larger_of_each<Element>(of_row(square[row]), of_row(square[row + 1]));
 #pragma unroll
     for (int distance = 1; distance < kSquares; distance *= 2) {
       pair = larger(pair, __shfl_xor_sync(kWholeWarp, pair, distance));
@@ -85,7 +92,8 @@ __device__ __forceinline__ void cast_rows(const uint4 (&square)[kSide], const Bl
   const float scale = e4m3::scale_for(fabsf(value_of<Element>(own_pair, own_row % 2)));
   const float own_inverse = e4m3::inverse_of(scale);
   if (threadIdx.x % kSquares < kSide && square_row() + own_row < place.rows) {
-    result.scales[int64_t{place.first_column / kBlock} * rows + place.first_row + square_row() + own_row] = scale;
+    result.scales[int64_t{place.first_column / kBlock} * rows + place.first_row + square_row() + own_row] =
+        scale;
   }
 #pragma unroll
   for (int row = 0; row < kSide; ++row) {
@@ -133,7 +141,8 @@ __device__ __forceinline__ void find_column_scales(const uint4 (&square)[kSide],
     const float scale = e4m3::scale_for(fabsf(value_of<Element>(pair, column % 2)));
     shared.inverses[column] = e4m3::inverse_of(scale);
     if (has_one_scale) {
-      if (column == 0) scales[int64_t{place.index} * divide_up(place.width, kBlock) + place.first_column / kBlock] = scale;
+      if (column == 0)
+        scales[int64_t{place.index} * divide_up(place.width, kBlock) + place.first_column / kBlock] = scale;
     } else if (place.first_column + column < place.width) {
       scales[int64_t{place.index} * place.width + place.first_column + column] = scale;
     }
@@ -148,7 +157,9 @@ __device__ __forceinline__ void cast_transposed(const uint4 (&square)[kSide], co
                                                 SharedMaxima& maxima) {
   find_column_scales<Element>(square, place, has_one_scale, result.scales, maxima);
   // The XOR spreads a warp's columns over the banks.
-  auto transposed = [&](int column, int row) -> uint2& { return block.transposed[column][(row ^ column) / kSide]; };
+  auto transposed = [&](int column, int row) -> uint2& {
+    return block.transposed[column][(row ^ column) / kSide];
+  };
 #pragma unroll
   for (int i = 0; i < kSide; ++i) {
     const float inverse = maxima.inverses[square_column() + i];
