@@ -14,7 +14,7 @@ import jax_flashattn as jfa
 
 CUDNN, WIDE, CASTS = "cuDNN's FP8", "Our bfloat16", "Ours with the casts"
 RACED = [(4, 4096, 16, 128), (1, 16384, 16, 128), (1, 16384, 8, 256)]
-SHORT = [(8, 2048, 16, 128)]
+NEAR_BREAK_EVEN = [(2, 8192, 16, 128), (4, 4096, 8, 256)]
 LONG_KEYS = 131072
 
 attend = functools.partial(jfa.dot_product_attention, implementation=KERNELS)
@@ -68,12 +68,16 @@ def errors(keys: int, *, value_mean: float = 0, has_planted_key: bool = False) -
         q, k, v = (x[:, 0].astype(np.float32) for x in inputs)
         weights = np.exp(q @ k.T * np.float32(dim**-0.5))
         exact = weights @ v / weights.sum(-1, keepdims=True)
-        found[contender] = float(np.linalg.norm(np.asarray(out, np.float32)[:, 0] - exact) / np.linalg.norm(exact))
+        found[contender] = float(
+            np.linalg.norm(np.asarray(out, np.float32)[:, 0] - exact) / np.linalg.norm(exact)
+        )
     yield None
     return {"errors": found, "machine": machine()}
 
 
-SHAPES = {name(shape, causal): (shape, causal) for shape in (*SHORT, *RACED) for causal in (False, True)}
+SHAPES = {
+    name(shape, causal): (shape, causal) for shape in (*RACED, *NEAR_BREAK_EVEN) for causal in (False, True)
+}
 ERRORS = {
     "4096 keys, N(0, 1)": functools.partial(errors, 4096),
     "128k keys, values of mean 1": functools.partial(errors, LONG_KEYS, value_mean=1),

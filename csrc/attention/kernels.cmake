@@ -126,12 +126,9 @@ kernel_table(attention_fp8 sm90 ROW attention::ForwardRow HEADER attention/forwa
   LAUNCH attention::fp8::launch_forward OPTIONS ${options} FILE all
   NAME d@dims@/@tile_queries@x@block_keys@w@warps@ ROWS
   "dtype   kind  features  key_dim  value_dim  tile_queries  block_keys  stages  speed  from_keys warps"
-  "16-bit  fp8   plain      128      128        192           96         4       100      0  2"
-  "16-bit  fp8   plain      128      128        192           96         4       100      0  0"
-  "16-bit  fp8   plain      128      128        192           96         4       100      0  34"
-  "16-bit  fp8   plain      128      128        192           96         4       100      0  66"
-  "16-bit  fp8   plain      128      128        128           128         4       100      0  2"
-  "16-bit  fp8   plain      128      128        128           128         4       100      0  3"
-  "16-bit  fp8   plain      128      128        128           192         3       100      0  2"
+  "16-bit  fp8   plain      128      128        192           96         4       105      0  1"
+  "16-bit  fp8   plain      128      128        192           96         4       105      0  0"
+  "16-bit  fp8   plain      128      128        128           128         4       100      0  0"
+  "16-bit  fp8   plain      128      128        128           128         4       100      0  1"
   "16-bit  fp8   plain      256      256        128           128         2       100      0  0"
-  "16-bit  fp8   plain      256      256        128           96         2       100      0  0")
+  "16-bit  fp8   plain      256      256        128           128         2       100      0  1")

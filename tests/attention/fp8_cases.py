@@ -52,7 +52,8 @@ def program(case, implementation):
 
     def check(actual):
         assert actual["out"].dtype == inputs["query"].dtype
-        assert actual.keys() == (expected := attention_cases.expect(inputs)).keys()
+        expected = attention_cases.expect(inputs)
+        assert actual.keys() == expected.keys()
         assert_matches(actual, expected, case.dtype)
 
     return lambda arrays: attention_cases.differentiate(arrays | static, implementation), arrays, check

@@ -80,7 +80,9 @@ def test_the_gradient_passes_through_the_dequantised_inputs(implementation):
 def test_quantization_rounds_each_head_and_ignores_padding(implementation):
     inputs, lengths = draw(), np.int32([50, 80])
     sizes = {"query": 2.0**20, "key": 2.0**-20, "value": np.float32([2.0**-30, 2.0**30])[:, None]}
-    scaled = [(x.astype(np.float32) * sizes[name]).astype(x.dtype) for name, x in zip(NAMES, inputs, strict=True)]
+    scaled = [
+        (x.astype(np.float32) * sizes[name]).astype(x.dtype) for name, x in zip(NAMES, inputs, strict=True)
+    ]
     for x in scaled:
         x[0, 50:60], x[0, 60:] = np.nan, 1e30
     options = {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths}
@@ -118,7 +120,9 @@ def test_batch_and_heads_may_be_sharded(kind):
     expected = jit(program)(wide, narrow := with_scales(wide), lengths)
     if kind == "manual":
         program = jax.shard_map(program, in_specs=(split, split, P("data")), out_specs=split)
-    with jax.set_mesh(meshes.cpu_mesh(AxisType.Auto if kind == "auto" else AxisType.Explicit, data=2, model=2)):
+    with jax.set_mesh(
+        meshes.cpu_mesh(AxisType.Auto if kind == "auto" else AxisType.Explicit, data=2, model=2)
+    ):
         arguments = *jax.device_put((wide, narrow), split), jax.device_put(lengths, P("data"))
         compiled = jit(program).lower(*arguments).compile()
         assert_close(compiled(*arguments), expected, error=1e-2)

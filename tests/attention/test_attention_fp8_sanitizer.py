@@ -14,7 +14,6 @@ def test_ragged_shapes(kernels, d):
         Case("causal+documents+sinks+negative_scale", 197, 197, d),
         Case("wild_lengths+wild_offsets+window", 67, 131, d, batch=(5,)),
         Case("bottom_right+key_lengths", 70, 150, d, 16, batch=(4,), heads=34, key_heads=17),
-        
     ]:
         inputs = fp8_cases.make_inputs(case)
         actual = jax.device_get(fp8_cases.forward(inputs, kernels))

@@ -25,7 +25,9 @@ from .operands import LOGIT_AXES, OPERANDS, Row
 from .problem import MAX_DISTANCE, OPEN_SIDE
 
 
-def query_key_value(query: Any, key: Any, value: Any, *, takes_fp8: bool = False) -> tuple[jax.Array, jax.Array, jax.Array]:
+def query_key_value(
+    query: Any, key: Any, value: Any, *, takes_fp8: bool = False
+) -> tuple[jax.Array, jax.Array, jax.Array]:
     query, key, value = as_array("query", query), as_array("key", key), as_array("value", value)
     if not (takes_fp8 and is_fp8(query)):
         as_floats("query", query)

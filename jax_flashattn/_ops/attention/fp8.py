@@ -80,7 +80,14 @@ def _is_decoding(arrays: Arrays, site: Site) -> bool:
 
 
 def _call(
-    handler: _core.Handler, scaled: str, arrays: Arrays, *, launch: Launch, options: Options, dtype: Any, **_: Any
+    handler: _core.Handler,
+    scaled: str,
+    arrays: Arrays,
+    *,
+    launch: Launch,
+    options: Options,
+    dtype: Any,
+    **_: Any,
 ) -> Arrays:
     """A traced scale joins that of the array named `scaled`."""
     scales = {row.name: arrays[row.name] for row in _SCALES if row.name in arrays}

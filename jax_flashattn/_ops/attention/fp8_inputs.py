@@ -69,7 +69,9 @@ def quantize(arrays: Arrays) -> Arrays:
         if "bounds" in arrays:  # Padding may hold anything.
             lengths = arrays["bounds"][..., 0 if name == "query" else 1]
             lengths = jnp.expand_dims(lengths, range(lengths.ndim, x.ndim))
-            counts &= lax.broadcasted_iota(jnp.int32, (1,) * (x.ndim - 2) + (x.shape[-2], 1), x.ndim - 2) < lengths
+            counts &= (
+                lax.broadcasted_iota(jnp.int32, (1,) * (x.ndim - 2) + (x.shape[-2], 1), x.ndim - 2) < lengths
+            )
         largest = jnp.where(counts, jnp.abs(x), 0).max((-2, -1), initial=0)
         exponent = (lax.bitcast_convert_type(e4m3.scale_for(largest), jnp.int32) + 0x7FFFFF) >> 23
         scale, inverse = (lax.bitcast_convert_type(n << 23, jnp.float32) for n in (exponent, 254 - exponent))

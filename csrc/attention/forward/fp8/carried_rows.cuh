@@ -1,6 +1,6 @@
 // Keeps long rows accurate. An 8-bit WGMMA drops what lies 14 bits below its running sum, and e4m3 drops a
-// weight 16 bits below the row's highest. So a tile takes its keys in runs, each with a softmax of its own,
-// and merges them as split-KV does. The runs of a sweep are merged in float16 in shared memory, and the
+// weight about as far below the row's highest. So a tile takes its keys in runs, each with a softmax of its
+// own, and merges them as split-KV does. The runs of a sweep are merged in float16 in shared memory, and the
 // sweeps in float32 in the workspace.
 #pragma once
 
@@ -57,7 +57,8 @@ class CarriedRows {
 
  public:
   // Takes in a run, whose means are `factors` times `sums`. `is_first` says that these rows hold nothing yet.
-  __device__ __forceinline__ void add(const Fragment<Dim>& sums, PerRow factors, RowTotals totals, bool is_first) {
+  __device__ __forceinline__ void add(const Fragment<Dim>& sums, PerRow factors, RowTotals totals,
+                                      bool is_first) {
     const unsigned lane = fresh_lane_index();
     const RowTotals earlier = is_first ? RowTotals{} : means_.totals[lane / 4];
     __half2 kept[2];

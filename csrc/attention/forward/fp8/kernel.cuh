@@ -1,6 +1,6 @@
-// Hopper's forward kernel in FP8. Its steps are those of forward/sm90/kernel.cuh: each issues the scores of one
-// block and the weighted values of the block before. A tile's steps form runs (carried_rows.cuh), and a run's
-// first step also ends the run before it.
+// Hopper's forward kernel in FP8. Its steps are those of forward/sm90/kernel.cuh: each issues the scores of
+// one block and the weighted values of the block before. A tile's steps form runs (carried_rows.cuh), and a
+// run's first step also ends the run before it.
 //
 //   Barrier             Filled by                  Waited for by     A consumer releases it
 //   tiles               scheduler                  all other roles   once the tile's output is stored
@@ -43,9 +43,8 @@ class Forward {
   using Config = ForwardConfig<Entry>;
   static constexpr int kKeyDim = Config::kKeyDim, kValueDim = Config::kValueDim;
   static constexpr int kKeys = Config::kBlockKeys, kStages = Entry::kRow.stages;
-  static constexpr int kRunBlocks = blocks_in_run(Entry::kRow) * (Entry::kRow.warps & 32 ? 16 : 1);
-  static constexpr bool kEarly = Entry::kRow.warps & 1, kLooksAhead = Entry::kRow.warps & 2;
-  using Turns = PingPong<Entry::kRow.warps & 64 ? 1 : Config::kTileQueries / 64>;
+  static constexpr int kRunBlocks = blocks_in_run(Entry::kRow);
+  using Turns = PingPong<Entry::kRow.warps ? 1 : Config::kTileQueries / 64>;
   static_assert(kStages >= 2, "A step holds its own keys and the values of the step before.");
   static_assert(sizeof(SweptRows<kValueDim>) == swept_bytes(Entry::kRow));
 
@@ -101,7 +100,9 @@ class Forward {
     cutlass::arch::wait_on_dependent_grids();  // The kernel before turns the values.
     uint32_t step = 0;
     uint32_t previous = 0;  // Of all turned blocks. Values are needed, and loaded, one step after their keys.
-    auto load_values = [&] { load_block(shared.value_pipeline, shared.values, step - 1, args.workspace, previous); };
+    auto load_values = [&] {
+      load_block(shared.value_pipeline, shared.values, step - 1, args.workspace, previous);
+    };
 
     for (uint32_t number = 0; shared.tiles.wait(number); shared.tiles.release_alone(number++)) {
       const Tile& tile = shared.tiles[number];
@@ -163,7 +164,6 @@ class Forward {
   __device__ __forceinline__ void start_run(bool starts_tile) {
     const bool has_previous = step_ > 0;
     Fragment<kKeys> scores;
-    shared_.key_pipeline.wait(step_);
     issue_products(scores, has_previous);
     const RowTotals previous_run{softmax_.finish(0), softmax_.finish(1)};
     softmax_.start(shared_.tiles[tile_].logit_scale);
@@ -180,25 +180,12 @@ class Forward {
 
   __device__ __forceinline__ void continue_run() {
     Fragment<kKeys> scores;
-    if (!kLooksAhead) shared_.key_pipeline.wait(step_);
     issue_products(scores, /*has_values=*/true);
     wait_for_visible(scores);
 
-    bool fits;
-    if constexpr (kEarly) {
-      PackedFragment8<kKeys> next;
-      fits = softmax_.try_to_weigh(scores, next);
-      fence_operand(next);
-      shared_.value_pipeline.wait(step_ - 1);
-      wait_wgmma<0>(out_, weights_);
-      shared_.value_pipeline.release(step_ - 1);
-      weights_ = next;
-    } else {
-      wait_wgmma<0>(out_, weights_);
-      shared_.value_pipeline.release(step_ - 1);
-      fits = softmax_.try_to_weigh(scores, weights_);
-    }
-    if (__builtin_expect(!fits, 0)) {
+    wait_wgmma<0>(out_, weights_);
+    shared_.value_pipeline.release(step_ - 1);
+    if (!softmax_.try_to_weigh(scores, weights_)) {
       const PerRow correction = softmax_.raise_max(scores);
       out_.for_each([&](float& sum, int r, int) { sum *= correction.values[r]; });
       softmax_.weigh(scores, weights_);
@@ -210,8 +197,10 @@ class Forward {
   __device__ __forceinline__ void issue_products(Fragment<kKeys>& scores, bool has_values) {
     --blocks_left_;
     first_key_ -= kKeys;
+    shared_.key_pipeline.wait(step_);
     Turns::wait(consumer_);
-    issue_wgmma(scores, shared_.queries[consumer_].rows(), shared_.keys[shared_.key_pipeline.stage(step_)].rows());
+    issue_wgmma(scores, shared_.queries[consumer_].rows(),
+                shared_.keys[shared_.key_pipeline.stage(step_)].rows());
     issue_weighted_values(has_values);
     Turns::signal(consumer_);
   }
@@ -220,12 +209,11 @@ class Forward {
   __device__ __forceinline__ void wait_for_visible(Fragment<kKeys>& scores) {
     const Edges edges{!unmasked_.contains({first_key_, first_key_ + kKeys}), false};
     Visibility<kKeys> visible;
-    if (__builtin_expect(edges.any(), 0)) visible = Visibility<kKeys>(rows(tile_).block(first_key_), edges);
-    if (kLooksAhead && blocks_left_ > 0) shared_.key_pipeline.wait(step_ + 1);
+    if (edges.any()) visible = Visibility<kKeys>(rows(tile_).block(first_key_), edges);
     wait_wgmma<1>(scores);
     shared_.key_pipeline.release(step_);
-    if (__builtin_expect(blocks_left_ == 0, 0)) shared_.query_pipelines[consumer_].release(tile_);
-    if (__builtin_expect(edges.any(), 0)) visible.apply(scores);
+    if (blocks_left_ == 0) shared_.query_pipelines[consumer_].release(tile_);
+    if (edges.any()) visible.apply(scores);
   }
 
   // The very first step has no values yet. It multiplies whatever is in their stage, and the next step
@@ -235,7 +223,8 @@ class Forward {
     issue_wgmma(out_, weights_, shared_.values[shared_.value_pipeline.stage(step_ - 1)], out_holds_sum_);
   }
 
-  // Merges the run in `out_` with the tile's earlier ones. If it `ends_tile`, that is the tile before `tile_`.
+  // Merges the run in `out_` with the tile's earlier ones. If it `ends_tile`, that is the tile before
+  // `tile_`.
   __device__ __forceinline__ void end_run(RowTotals totals, bool ends_tile) {
     const uint32_t run = runs_ended_;
     runs_ended_ = ends_tile ? 0 : run + 1;

@@ -12,10 +12,15 @@ cudaError_t launch_forward(const Params& params, const Plan& plan, cudaStream_t 
   using Config = ForwardConfig<Entry>;
   using Kernel = Forward<Entry>;
   const Problem& p = params.problem;
-  typename Kernel::Arguments args{params, Config::make_schedule(p, plan),
-                                  lay_out<Workspace>(params.workspace, p, Entry::kRow, plan.multiprocessors), {}, {}};
-  JFA_RETURN_IF_ERROR(make_bytes_map(args.query, p.query, p.batch, p.queries, p.heads(), p.key_dim, kWgmmaRows));
-  JFA_RETURN_IF_ERROR(make_bytes_map(args.key, p.key, p.batch, p.keys, p.kv_heads, p.key_dim, Config::kBlockKeys));
+  typename Kernel::Arguments args{params,
+                                  Config::make_schedule(p, plan),
+                                  lay_out<Workspace>(params.workspace, p, Entry::kRow, plan.multiprocessors),
+                                  {},
+                                  {}};
+  JFA_RETURN_IF_ERROR(
+      make_bytes_map(args.query, p.query, p.batch, p.queries, p.heads(), p.key_dim, kWgmmaRows));
+  JFA_RETURN_IF_ERROR(
+      make_bytes_map(args.key, p.key, p.batch, p.keys, p.kv_heads, p.key_dim, Config::kBlockKeys));
   // Even tiles need no counter: each CTA strides through them.
   if (!p.has_uneven_tiles() || args.schedule.order.count() <= plan.multiprocessors)
     args.workspace.claimed_tiles = nullptr;

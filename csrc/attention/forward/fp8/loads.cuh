@@ -11,9 +11,11 @@ using namespace jfa::attention::sm90;
 // For an array [batch, length, heads, dim].
 inline cudaError_t make_bytes_map(CUtensorMap& map, const void* data, int64_t batch, int64_t length,
                                   int64_t heads, int64_t dim, int box_rows) {
-  return make_tensor_map<1>(
-      map, data,
-      {{dim, 1, kBoxWidth8}, {heads, dim, 1}, {length, heads * dim, box_rows}, {batch, length * heads * dim, 1}});
+  return make_tensor_map<1>(map, data,
+                            {{dim, 1, kBoxWidth8},
+                             {heads, dim, 1},
+                             {length, heads * dim, box_rows},
+                             {batch, length * heads * dim, 1}});
 }
 
 // Rows and columns past the tensor's own arrive as zeros.
@@ -24,8 +26,8 @@ __device__ void load_bytes(Pipeline<Stages>& pipeline, Matrix* stages, uint32_t 
 #pragma unroll
   for (int box = 0; box < Matrix::kBoxes; ++box) {
     cute::SM90_TMA_LOAD_4D::copy(&from, barrier, uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL),
-                                 stages[pipeline.stage(item)].boxes[box], box * kBoxWidth8, at.head, at.first_row,
-                                 at.batch);
+                                 stages[pipeline.stage(item)].boxes[box], box * kBoxWidth8, at.head,
+                                 at.first_row, at.batch);
   }
 }
 
@@ -38,11 +40,11 @@ __device__ void prefetch_bytes(const CUtensorMap& from, RowsAt at) {
 
 // A block of turned values is contiguous.
 template <int Stages, class Values>
-__device__ void load_block(Pipeline<Stages>& pipeline, Values* stages, uint32_t item, const Workspace& workspace,
-                           uint32_t block) {
+__device__ void load_block(Pipeline<Stages>& pipeline, Values* stages, uint32_t item,
+                           const Workspace& workspace, uint32_t block) {
   cute::SM90_BULK_COPY_G2S::copy(reinterpret_cast<const Values*>(workspace.turned_values) + block,
-                                 pipeline.acquire_for_copy(item, sizeof(Values)), &stages[pipeline.stage(item)],
-                                 sizeof(Values));
+                                 pipeline.acquire_for_copy(item, sizeof(Values)),
+                                 &stages[pipeline.stage(item)], sizeof(Values));
 }
 
 // Flips the signs of a warp's 16 rows, which only its own share of a WGMMA reads.

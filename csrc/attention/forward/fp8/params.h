@@ -8,7 +8,7 @@ namespace jfa::attention::fp8 {
 // Query, key and value are e4m3, and `problem.dtype` is the output's. A stored number stands for itself times
 // its head's scale, which may have any sign. A null scale is 1.
 struct Params : ForwardParams {
-  const float* query_scale;               // [B, H, G]
+  const float* query_scale;              // [B, H, G]
   const float *key_scale, *value_scale;  // [B, H]
 };
 
@@ -31,14 +31,16 @@ struct Workspace : ForwardWorkspace {
     const int64_t tiles = kv_heads * p.heads_per_kv * divide_up(p.queries, row.tile_queries);
     const int64_t warps = smaller<int64_t>(tiles, multiprocessors) * (row.tile_queries / 16);
     turned_values = cursor.take<uint8_t>(kv_heads * key_blocks * row.block_keys * row.value_dim);
-    swept_rows = cursor.take<char>(key_blocks > kSweepRuns * blocks_in_run(row) ? warps * swept_bytes(row) : 0);
+    swept_rows =
+        cursor.take<char>(key_blocks > kSweepRuns * blocks_in_run(row) ? warps * swept_bytes(row) : 0);
   }
 };
 
 // Moves a tile's blocks onto the grid on which the values are turned, which starts at key 0.
 JFA_HOST_DEVICE void align_blocks(Tile& tile, int tile_queries, int block_keys) {
   const Range seen = tile.band.seen_by_any({tile.first_row, tile.first_row + tile_queries});
-  tile.cover(seen.empty() ? Range{0, block_keys} : Range{seen.begin, round_up(seen.end, block_keys)}, block_keys);
+  tile.cover(seen.empty() ? Range{0, block_keys} : Range{seen.begin, round_up(seen.end, block_keys)},
+             block_keys);
 }
 
 }  // namespace jfa::attention::fp8

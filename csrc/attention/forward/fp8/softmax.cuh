@@ -49,7 +49,8 @@ class Softmax {
       has_offset |= offset_of(new_max) != 0 && new_max != -FLT_MAX;
     }
     if (__any_sync(kWholeWarp, has_offset))
-      scores.for_each([&](float& score, int r, int) { score = subtract_offset(score, scale_, offset_of(row_max_[r])); });
+      scores.for_each(
+          [&](float& score, int r, int) { score = subtract_offset(score, scale_, offset_of(row_max_[r])); });
     return correction;
   }
 
@@ -61,9 +62,9 @@ class Softmax {
   __device__ RowStatistics finish(int r) const { return {row_max_[r], quad_sum(row_sum_[r])}; }
 
  private:
-  // The row max lies so far below the highest logit that this has the weight 48. e4m3 reaches down to 2^-9,
-  // and a whole group of such weights still passes a trial.
-  static constexpr float kLift = 3.8712010f;
+  // The row max lies so far below the highest logit that this has the weight 24, in a range from 2^-9 to 448.
+  // More would keep smaller weights, and fail more trials.
+  static constexpr float kLift = 3.1780538f;
   static constexpr float kMaxLiftedLogit = 1e6f;  // Beyond it, float32 would round the lift badly.
   static constexpr int kGroup = 8;
 

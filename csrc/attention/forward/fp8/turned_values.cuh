@@ -30,15 +30,16 @@ struct alignas(1024) TurnedValues {
 template <int Keys, int Dim>
 __device__ __forceinline__ void issue_wgmma(Fragment<Dim>& out, jfa::sm90::PackedFragment8<Keys>& weights,
                                             const TurnedValues<Keys, Dim>& values, bool accumulate) {
-  using namespace jfa::sm90;
-  fence_operand(weights);
-  fence_operand(out);
+  namespace detail = jfa::sm90::detail;
+  jfa::sm90::fence_operand(weights);
+  jfa::sm90::fence_operand(out);
   cute::warpgroup_arrive();
 #pragma unroll
   for (int k = 0; k < Keys / 32; ++k) {
     const uint32_t* words = weights.words + 4 * k;
-    jfa::sm90::detail::multiply<typename jfa::sm90::detail::Atoms8<Dim>::FromRegisters>(out, std::make_index_sequence<Dim / 2>{}, accumulate || k > 0, words[0], words[1],
-                           words[2], words[3], values.descriptor(k));
+    detail::multiply<typename detail::Atoms8<Dim>::FromRegisters>(out, std::make_index_sequence<Dim / 2>{},
+                                                                  accumulate || k > 0, words[0], words[1],
+                                                                  words[2], words[3], values.descriptor(k));
   }
   cute::warpgroup_commit_batch();
 }
@@ -77,8 +78,10 @@ __global__ void __launch_bounds__(kTurnWarps* kWarpThreads)
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const int key = group * kGroupKeys + fragment_column(i);
-    const int64_t start = ((int64_t{batch} * problem.keys + key) * problem.kv_heads + head) * problem.value_dim;
-    const auto* from = reinterpret_cast<const uint4*>(static_cast<const uint8_t*>(problem.value) + start + channel);
+    const int64_t start =
+        ((int64_t{batch} * problem.keys + key) * problem.kv_heads + head) * problem.value_dim;
+    const auto* from =
+        reinterpret_cast<const uint4*>(static_cast<const uint8_t*>(problem.value) + start + channel);
     rows[i] = seen.contains(key) && channel < problem.value_dim ? __ldcs(from) : uint4{};
   }
   uint4* to = reinterpret_cast<uint4*>(workspace.turned_values) +
@@ -93,8 +96,8 @@ template <int Keys, int Dim>
 cudaError_t launch_turn_values(const Problem& p, const Workspace& workspace, cudaStream_t stream) {
   const int64_t warps =
       int64_t{p.batch} * p.kv_heads * workspace.key_blocks * (Keys / kGroupKeys) * (Dim / kTurnChannels);
-  return launch(turn_values<Keys, Dim>, {int(divide_up(warps, kTurnWarps)), kTurnWarps * kWarpThreads}, stream, p,
-                workspace);
+  return launch(turn_values<Keys, Dim>, {int(divide_up(warps, kTurnWarps)), kTurnWarps * kWarpThreads},
+                stream, p, workspace);
 }
 
 }  // namespace jfa::attention::fp8
