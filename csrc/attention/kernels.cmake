@@ -44,7 +44,7 @@ kernel_table(attention_forward sm90 ROW attention::ForwardRow HEADER attention/f
 # Decoding. decode/params.h explains the columns. The stages take all the shared memory that the queries leave, since
 # the bytes in flight set the speed. Beside an 8-bit cache, the widener takes the second consumer's place.
 kernel_table(attention_decode sm90 ROW attention::DecodeRow HEADER attention/decode/sm90/kernel.cuh
-  LAUNCH attention::sm90::launch_decode OPTIONS ${options} FILE all
+  LAUNCH attention::sm90::launch_decode OPTIONS ${options} FILE decode
   NAME d@dims@/cache@cache_bits@_@tile_rows@x@block_keys@ ROWS
   "dtype   cache_bits  key_dim  value_dim  tile_rows  block_keys  stages  narrow_stages"
   "16-bit  16           64       64        128        128         12      0"

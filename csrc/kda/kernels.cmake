@@ -17,13 +17,13 @@ kernel_table(kda_backward sm90 ROW kda::BackwardRow HEADER kda/sm90/launch.cuh
   "16-bit  128")
 
 kernel_table(kda_forward sm80 ROW kda::ForwardRow HEADER kda/sm80/launch.cuh
-  LAUNCH kda::sm80::launch_forward OPTIONS ${options} FILE d@key_dim@ NAME d@key_dim@ ROWS
+  LAUNCH kda::sm80::launch_forward OPTIONS ${options} NAME d@key_dim@ ROWS
   "dtype   key_dim"
   "16-bit   64"
   "16-bit  128")
 
 kernel_table(kda_backward sm80 ROW kda::BackwardRow HEADER kda/sm80/launch.cuh
-  LAUNCH kda::sm80::launch_backward OPTIONS ${options} FILE d@key_dim@ NAME d@key_dim@ ROWS
+  LAUNCH kda::sm80::launch_backward OPTIONS ${options} NAME d@key_dim@ ROWS
   "dtype   key_dim"
   "16-bit   64"
   "16-bit  128")

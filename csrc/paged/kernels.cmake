@@ -5,7 +5,7 @@ set(options --ftz=true --prec-div=false)
 # A taller tile loads less for each product, and a third consumer keeps the exponential units busy at dimension 64.
 # 8-bit blocks need two more stages to land in, which at dimension 256 leaves room for 48 keys.
 kernel_table(paged_attention sm90 ROW paged::Row HEADER paged/sm90/kernel.cuh
-  LAUNCH paged::sm90::launch_prefill OPTIONS ${options} FILE all
+  LAUNCH paged::sm90::launch_prefill OPTIONS ${options}
   NAME d@key_dim@/pages@page_bits@_@tile_rows@x@block_keys@ ROWS
   "dtype   page_bits  key_dim  tile_rows  block_keys  stages"
   "16-bit  16          64      192        128         3"

@@ -3,7 +3,7 @@
 # A consumer thread has 64 registers for its sums and 64 for one block's product, so three consumers fit. Two with twice
 # the sums each cannot keep the tensor cores busy while they add. Five stages of 41 KB fill the shared memory.
 kernel_table(scaled_gemm sm90 ROW scaled::Row HEADER scaled_gemm/sm90/launch.cuh
-  LAUNCH scaled::sm90::launch_scaled_gemm FILE all NAME @features@ ROWS
+  LAUNCH scaled::sm90::launch_scaled_gemm NAME @features@ ROWS
   "dtype   features     tile_rows  stages"
   "16-bit  plain        192        5"
   "16-bit  swiglu       192        5"
