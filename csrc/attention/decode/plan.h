@@ -60,7 +60,9 @@ inline std::vector<int> rank_teams(const DecodeParams& params, const DecodeRow& 
   const DecodeWork work(params, row);
   const int tiles = params.problem.kv_heads * work.row_tiles;
   std::vector<int> teams;
-  for (int team = smaller(tiles, ctas); team > 0; --team) {
+  // The wide kernel skips the keys that a tile does not see, so a large team's CTAs would get uneven work.
+  const int largest = row.value_dim > 256 ? smaller(ctas, 4) : ctas;
+  for (int team = smaller(tiles, largest); team > 0; --team) {
     if (tiles % team == 0) teams.push_back(team);
   }
   std::ranges::stable_sort(teams, {}, [&](int team) {
