@@ -40,6 +40,12 @@ def test_a_few_tokens_have_the_precision_of_float32(kernels, length, options):
         assert_in_float32(run(*inputs, ids), inputs, ids)
 
 
+@pytest.mark.parametrize(("dtype", "dim"), [("bfloat16", 64), ("float16", 64), ("float16", 128)])
+def test_the_other_rows(kernels, dtype, dim):
+    inputs, ids = draw(dtype=dtype, shape=(2, 5, 3, dim), value_dim=dim)
+    assert_in_float32(jax.jit(chunked_by(kernels))(*inputs, ids), inputs, ids)
+
+
 def test_a_state_is_overwritten_only_if_it_is_donated(kernels):
     inputs, ids = draw(dtype=jnp.bfloat16, shape=(3, 1, 4, 128), value_dim=128)
     state = jnp.array(inputs[5])
