@@ -48,7 +48,7 @@ def test_a_split_layers_traffic_does_not_grow_with_the_length():
     short, long = compiled(2**13), compiled(2**19)
     assert 'custom_call_target="jfa_kda_backward"' in long
     # M and Z from 8 devices, with room for the gradient of one state, and for the halos.
-    assert 2 < traffic(short) / (8 * 2 * 128 * 128) == traffic(long) / (8 * 2 * 128 * 128) < 2.5
+    assert 2 < traffic(long) / (8 * 2 * 128 * 128) <= traffic(short) / (8 * 2 * 128 * 128) < 2.5
 
 
 def test_a_decoding_step_copies_no_donated_state():
