@@ -13,7 +13,7 @@ of differentiable parts, so both modes and all orders follow, and a frozen opera
 `_fused_gradients` is a faster form of its transpose, with the activation's derivative in an epilogue.
 
 With `quantization` the same rules run on 8-bit products. A quantised operand has its scales beside it, as
-<name>_scale. Without `quantization`, or if x is one, the fused form is then differentiated as it stands.
+<name>_scale. With quantised x, or such weights alone, the fused form is differentiated as it stands.
 """
 
 import dataclasses
