@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -51,17 +52,19 @@ def layer_speed(shape: Layer) -> Steps:
     from flax import nnx
 
     shape = Layer(*map(size, shape, (2, 4, 2, 16, 16)))
-    graph = nnx.graphdef(nnx.eval_shape(shape.make_layer))
+    graph, state = nnx.split(nnx.eval_shape(shape.make_layer))
 
-    def apply(weights: Any, x: jax.Array) -> jax.Array:
-        return nnx.merge(graph, weights)(x)[0]
+    def apply(weights: list[Any], x: jax.Array) -> jax.Array:
+        return nnx.merge(graph, jax.tree.unflatten(jax.tree.structure(state), weights))(x)[0]
 
-    def narrow(cotangent: Any, weights: Any, x: jax.Array) -> Arrays:
-        return cotangent, jax.tree.map(lambda w: in_8_bits(w) if w.ndim > 2 else w, weights), x
+    def contender(convert: Callable[[jax.Array], Any]) -> Contender:
+        def arrange(cotangent: Any, weights: Any, x: jax.Array) -> Arrays:
+            """As a list, since flattening a state at each call could leave the GPU waiting."""
+            return cotangent, [convert(w) if w.ndim > 2 else w for w in jax.tree.leaves(weights)], x
 
-    return compare(
-        shape.problem(), {OURS: Contender(apply, arrange=narrow), WIDE: Contender(apply)}, [FORWARD]
-    )
+        return Contender(apply, arrange=arrange)
+
+    return compare(shape.problem(), {OURS: contender(in_8_bits), WIDE: contender(lambda w: w)}, [FORWARD])
 
 
 def product_speed(shape: Shape) -> Steps:

@@ -81,8 +81,7 @@ __device__ __forceinline__ void add_stage(float (&sums)[kOwnColumns / 2][4], con
 }
 
 template <class Entry>
-__global__ void __launch_bounds__(kWarps* kWarpThreads,
-                                  Entry::kRow.stages == 3 && Entry::kRow.tile_n == 256 ? 3 : 2)
+__global__ void __launch_bounds__(kWarps* kWarpThreads, 2)
     decode_8bit_kernel(const __grid_constant__ DecodeParams params, const bool is_first) {
   using Element = ElementOf<Entry::kRow.dtype>;
   using Shared = Shared8Bit<Entry>;

@@ -26,14 +26,14 @@ set(decode_rows
   "dtype   weight_bits  tile_n"
   "16-bit  16            64"
   "16-bit  16           128")
+# A stage takes 19 KB. Narrow tiles gain nothing from more than three.
 set(decode_8bit_rows
   "dtype   weight_bits  tile_n  stages"
   "16-bit  8            128     3"
-  "16-bit  8            256     5"
-  "16-bit  8            256     3")
+  "16-bit  8            256     5")
 foreach(family IN ITEMS sm90 sm80)
   kernel_table(experts_decode ${family} ROW experts::DecodeRow HEADER experts/decode.cuh
     LAUNCH experts::launch_decode NAME n@tile_n@ ROWS ${decode_rows})
   kernel_table(experts_decode_8bit ${family} ROW experts::DecodeRow HEADER experts/decode_8bit.cuh
-    LAUNCH experts::launch_decode_8bit NAME n@tile_n@_@stages@ ROWS ${decode_8bit_rows})
+    LAUNCH experts::launch_decode_8bit NAME n@tile_n@ ROWS ${decode_8bit_rows})
 endforeach()
