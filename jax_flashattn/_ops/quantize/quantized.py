@@ -97,7 +97,9 @@ def as_quantized(name: str, x: Any, block_shape: Sequence[int | None] | None = N
 
 
 def count_blocks(shape: Sequence[int], block_shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(1 if size == n else (n + size - 1) // size for n, size in zip(shape, block_shape, strict=True))
+    return tuple(
+        1 if size == n else (n + size - 1) // size for n, size in zip(shape, block_shape, strict=True)
+    )
 
 
 def spread(scale: jax.Array, block_shape: Sequence[int], shape: Sequence[int]) -> jax.Array:
