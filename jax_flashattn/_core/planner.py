@@ -80,8 +80,9 @@ class Planner:
             return (1,) * len(batch)
         if not batch:  # The call may have fewer batch axes than its operator.
             return batch
-        shards = self._site.shards or (1,) * len(batch)
-        local = tuple(size // count for size, count in zip(batch, shards, strict=True))
+        # Or it may have more, which are whole, and be for an operand that the examples share.
+        shards = self._site.shards + (1,) * (len(batch) - len(self._site.shards))
+        local = tuple(-(-size // count) for size, count in zip(batch, shards, strict=True))
         if self._site.auto_devices == 1:
             return local
         return (max(math.prod(local) // self._site.auto_devices, 1), *(1,) * (len(local) - 1))
