@@ -112,9 +112,15 @@ def grouped_fused(dtype):
 
 
 @functools.cache
-def scaled_product():
+def scaled_product(dtype, features):
+    quantized = {"quantized": "lhs rhs", "preferred_element_type": dtype}
+    settings = {
+        "plain": {"quantization": "fp8"},
+        "swiglu": quantized | {"activation": "swiglu"},
+        "general": quantized | {"extras": "alpha c"},
+    }[features]
     *arrays, options = case = scaled_reference.product_case(
-        [1, 0, 2100, 63], 288, 1056, rows=2200, quantization="fp8"
+        [1, 0, 2100, 63], 288, 1152, rows=2200, dtype=dtype, **settings
     )
     return Program(
         lambda arrays: scaled_reference.differentiate(*arrays, implementation="cutlass", **options),
@@ -227,9 +233,9 @@ def program_for(name):
         return grouped(row["dtype"], row["features"], row["pass"] == "dgrad")
     if name.startswith("paged"):
         return paged(name)
-    if name.startswith("scaled_gemm"):
-        return scaled_product()
-    if name.startswith("scaled_cast"):
+    if name.startswith("scaled_gemm") and row["features"] != "swiglu_cast":
+        return scaled_product(row["dtype"], row["features"])
+    if name.startswith(("scaled_gemm", "scaled_cast")):
         return scaled_layer(row["dtype"])
     if name.startswith("norm"):
         return norm(row["dtype"])

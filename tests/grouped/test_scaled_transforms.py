@@ -189,3 +189,11 @@ def test_second_derivative_of_the_layer_follows_the_exact_one():
         return np.asarray(jax.jit(jax.grad(slope))(operands["up"]), float).ravel()
 
     assert_rows_close(second("fp8"), second(None), tolerance=0.15)  # Several casts of 2.6% each.
+
+
+@pytest.mark.slow
+def test_casts_of_shared_weights_lower_under_vmap(lower_for_cuda):
+    operands, cotangent, options = layer_case(100, 128, 128, **FP8)
+    step = functools.partial(reference.differentiate_layer, implementation="cutlass", **options)
+    steps = jax.vmap(lambda x: step(operands | {"x": x}, cotangent))
+    assert "product/quantize" in lower_for_cuda(steps, np.stack([operands["x"]] * 2), devices=[H100])
