@@ -121,14 +121,11 @@ kernel_table(attention_backward sm80 ROW attention::BackwardRow HEADER attention
   "16-bit  fused  general    128      128         64         64            4      16"
   "16-bit  fused  general    256      256         64         16            4      16")
 
-# The forward pass in FP8.
+# The forward pass in FP8. At dimension 128 the softmax takes longer than the products, so a third consumer pays.
 kernel_table(attention_fp8 sm90 ROW attention::ForwardRow HEADER attention/forward/fp8/launch.cuh
   LAUNCH attention::fp8::launch_forward OPTIONS ${options} FILE all
-  NAME d@dims@/@tile_queries@x@block_keys@w@warps@ ROWS
-  "dtype   kind  features  key_dim  value_dim  tile_queries  block_keys  stages  speed  from_keys warps"
-  "16-bit  fp8   plain      128      128        192           96         4       105      0  1"
-  "16-bit  fp8   plain      128      128        192           96         4       105      0  0"
-  "16-bit  fp8   plain      128      128        128           128         4       100      0  0"
-  "16-bit  fp8   plain      128      128        128           128         4       100      0  1"
-  "16-bit  fp8   plain      256      256        128           128         2       100      0  0"
-  "16-bit  fp8   plain      256      256        128           128         2       100      0  1")
+  NAME d@dims@/@tile_queries@x@block_keys@ ROWS
+  "dtype   kind  features  key_dim  value_dim  tile_queries  block_keys  stages  speed  from_keys"
+  "16-bit  fp8   plain      128      128        192            96         4       110   1024"
+  "16-bit  fp8   plain      128      128        128           128         4       100      0"
+  "16-bit  fp8   plain      256      256        128           128         2       100      0")

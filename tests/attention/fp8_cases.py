@@ -75,8 +75,8 @@ def forward(inputs, implementation):
 
 
 def program_for_row(dtype, dim):
-    """More tiles than an H100 has SMs, ragged at both ends, some of them with two runs of keys."""
-    case = attention_cases.Case("cache+sinks", 333, 1400, dim, dim, (3,), 16, 2, dtype)
+    """Ragged at both ends, with two runs of keys."""
+    case = attention_cases.Case("bottom_right+sinks", 333, 1300, dim, dim, (1,), 4, 2, dtype)
     return program(case, "cutlass")
 
 
@@ -97,8 +97,9 @@ def long_row(kind, keys, dim, queries=128):
 def long_row_error(kind, keys, dim, implementation):
     """The largest relative error of a row."""
     narrow = long_row(kind, keys, dim)
-    # With fewer heads, the decoding kernel would take the call.
-    out = jfa.dot_product_attention(narrow[0].repeat(33, 1), *narrow[1:], implementation=implementation)
+    # More equal heads than an H100 has SMs, so that some tiles follow another.
+    out = jfa.dot_product_attention(narrow[0].repeat(140, 1), *narrow[1:], implementation=implementation)
+    assert (out == out[:, :1]).all()
     query, key, value = (x[:, 0].astype(np.float32) for x in narrow)
     weights = np.exp(query @ key.T * np.float32(dim**-0.5))
     expected = weights @ value / weights.sum(-1, keepdims=True)

@@ -7,7 +7,7 @@
 //   query_pipelines[c]  producer                   consumer c        after the tile's last scores
 //   key_pipeline        producer                   consumers         after the block's scores
 //   value_pipeline      producer, one step later   consumers         after the block's weighted values
-//   ping-pong[c]        consumer c - 1             consumer c        (a named barrier)
+//   ping-pong[c]        consumer c - 1             consumer c        (a named barrier, for three consumers)
 #pragma once
 
 #include "arch/sm90/ping_pong.cuh"
@@ -44,13 +44,13 @@ class Forward {
   static constexpr int kKeyDim = Config::kKeyDim, kValueDim = Config::kValueDim;
   static constexpr int kKeys = Config::kBlockKeys, kStages = Entry::kRow.stages;
   static constexpr int kRunBlocks = blocks_in_run(Entry::kRow);
-  using Turns = PingPong<Entry::kRow.warps ? 1 : Config::kTileQueries / 64>;
   static_assert(kStages >= 2, "A step holds its own keys and the values of the step before.");
   static_assert(sizeof(SweptRows<kValueDim>) == swept_bytes(Entry::kRow));
 
  public:
   static constexpr int kConsumers = Config::kTileQueries / kWgmmaRows, kWarps = kConsumers * kWarpgroupWarps;
   static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 24;
+  using Turns = PingPong<kConsumers == 3 ? 3 : 1>;  // Two consumers are faster without taking turns.
 
   struct Arguments {
     Params params;
