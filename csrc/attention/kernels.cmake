@@ -123,7 +123,7 @@ kernel_table(attention_backward sm80 ROW attention::BackwardRow HEADER attention
 
 # The forward pass in FP8. At dimension 128 the softmax takes longer than the products, so a third consumer pays.
 kernel_table(attention_fp8 sm90 ROW attention::ForwardRow HEADER attention/forward/fp8/launch.cuh
-  LAUNCH attention::fp8::launch_forward OPTIONS ${options} FILE all
+  LAUNCH attention::fp8::launch_forward OPTIONS ${options} FILE fp8
   NAME d@dims@/@tile_queries@x@block_keys@ ROWS
   "dtype   kind  features  key_dim  value_dim  tile_queries  block_keys  stages  speed  from_keys"
   "16-bit  fp8   plain      128      128        192            96         4       110   1024"
