@@ -40,6 +40,7 @@ class Call(NamedTuple):
     results: tuple[Buffer, ...]
     attributes: tuple[tuple[str, bool | int | float | str], ...]
     batch_shape: Shape  # A buffer's axis of size 1 may be broadcast along it.
+    may_need_hopper: bool = False
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
@@ -96,10 +97,15 @@ class Handler:
         target: The name under which the extension registers the handler.
         memory_order: For each buffer that is not row-major, its last axes as the handler names them and as
             they lie in memory, such as "hsd->shd".
+        may_need_hopper: Whether a program for unknown GPUs, such as an exported one, may make a call that
+            only Hopper serves. It may where the user has asked for such a feature, as with FP8.
     """
 
-    def __init__(self, target: str, memory_order: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, target: str, memory_order: Mapping[str, str] | None = None, *, may_need_hopper: bool = False
+    ) -> None:
         self.target = target
+        self._may_need_hopper = may_need_hopper
         self._memory_order = memory_order or {}
         jax.ffi.register_ffi_target_as_batch_partitionable(custom_call_name(target))
 
@@ -130,7 +136,8 @@ class Handler:
                 for name, x in arrays.items()
             )
 
-        call = Call(self.target, buffers(operands), buffers(results), tuple(attributes.items()), batch_shape)
+        given = buffers(operands), buffers(results), tuple(attributes.items())
+        call = Call(self.target, *given, batch_shape, self._may_need_hopper)
         return launch(call, operands)
 
     def _layout(self, name: str, rank: int) -> Layout:

@@ -4,7 +4,6 @@ The handler applies the same rule again when the call runs, since only then is i
 batch.
 """
 
-import contextlib
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -102,8 +101,11 @@ class Planner:
         plans = [_built_plans(call, gpu)[0] for gpu in gpus or _OTHER_MACHINES[:1]]
         if self._site.is_exported or not gpus:
             for gpu in _OTHER_MACHINES:
-                with contextlib.suppress(BlockedError):  # Some calls have kernels on Hopper alone.
+                try:
                     plans.append(_plans(call, gpu)[0])
+                except BlockedError:
+                    if not call.may_need_hopper:
+                        raise
         return Choice(call, plans[0], False, (), max(plan.workspace_bytes for plan in plans) + _PADDING_BYTES)
 
 

@@ -23,8 +23,8 @@ _SCALES = [
     Row("key_scale", "", DType.ACCUMULATOR),
     Row("value_scale", "", DType.ACCUMULATOR),
 ]
-_FORWARD = _core.Handler("jfa_attention_forward/fp8", cuda.MEMORY_ORDER)
-_DECODING = _core.Handler("jfa_attention_forward/fp8_decoding", cuda.MEMORY_ORDER)
+_FORWARD = _core.Handler("jfa_attention_forward/fp8", cuda.MEMORY_ORDER, may_need_hopper=True)
+_DECODING = _core.Handler("jfa_attention_forward/fp8_decoding", cuda.MEMORY_ORDER, may_need_hopper=True)
 
 # A tile of the FP8 kernel is at least 128 queries of one head, with dimension 128.
 _FEW_QUERIES = 64

@@ -20,9 +20,13 @@ from .cuda import resize
 from .operands import BLOCK, dequantized
 
 _BY_BLOCK = "mk->km"  # A tile reads one block's scales for many rows at once.
-_PRODUCT = Handler("jfa_grouped_product/scaled", {"lhs_scale": _BY_BLOCK, "out_scale": _BY_BLOCK})
-_WGRAD = Handler("jfa_grouped_outer_product/scaled")
-_CAST = Handler("jfa_grouped_product/cast", {"rows_scale": _BY_BLOCK, "d_row_weights": _BY_BLOCK})
+_PRODUCT = Handler(
+    "jfa_grouped_product/scaled", {"lhs_scale": _BY_BLOCK, "out_scale": _BY_BLOCK}, may_need_hopper=True
+)
+_WGRAD = Handler("jfa_grouped_outer_product/scaled", may_need_hopper=True)
+_CAST = Handler(
+    "jfa_grouped_product/cast", {"rows_scale": _BY_BLOCK, "d_row_weights": _BY_BLOCK}, may_need_hopper=True
+)
 
 _GROUPS = ("group_sizes", "group_offset")
 _COLUMN_UNIT = 32  # of every width that the kernels are given

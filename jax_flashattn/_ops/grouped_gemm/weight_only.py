@@ -9,7 +9,7 @@ from ..._core import Arrays, DType, Handler, Launch
 from .activations import ACTIVATIONS, FUSED, GATED, Activation
 from .operands import EPILOGUE
 
-_HANDLER = Handler("jfa_grouped_product/weight_only")
+_HANDLER = Handler("jfa_grouped_product/weight_only", may_need_hopper=True)
 
 ALIGNMENT = 16  # The kernels copy the weights in runs of 16 bytes.
 

@@ -16,6 +16,7 @@ from .portable import Options
 _HANDLER = Handler(
     "jfa_paged_attention",
     {"query": "htgd->thgd", "out": "htgd->thgd", "lse": "htg->thg", **dict.fromkeys(PAGES, "hpsd->pshd")},
+    may_need_hopper=True,
 )
 
 
