@@ -126,3 +126,30 @@ def test_a_bad_argument_is_named(changes, message):
     arguments = dict(zip(("q", "k", "v", "g", "beta"), draw(shape=(1, 3, 2, 4))[0], strict=False))
     with pytest.raises(ValueError, match=message):
         chunk_kda(**arguments | changes)
+
+
+@pytest.mark.slow
+def test_a_document_keeps_its_nan(implementation):
+    q = k = jnp.full((1, 6, 1, 8), 0.25, jnp.bfloat16)
+    g, beta, ids = jnp.full(q.shape, -0.1), jnp.full((1, 6, 1), 0.5), jnp.array([[0, 0, 0, 1, 1, 1]])
+
+    @jax.jit
+    def run(v, states):
+        options = {"segment_ids": ids, "max_segments": 3, "implementation": implementation}
+        return chunk_kda(q, k, v, g, beta, initial_state=states, output_final_state=True, **options)
+
+    states = jnp.ones((1, 3, 1, 8, 8))
+    out, final = run(q, states)
+    other_out, other_final = run(q.at[:, 4].set(jnp.inf), states.at[:, 2].set(jnp.nan))
+    assert np.isfinite(np.float32(out)).all()
+    np.testing.assert_array_equal(np.float32(other_out[:, :3]), np.float32(out[:, :3]))
+    np.testing.assert_array_equal(other_final[:, 0], final[:, 0])
+
+
+def test_documents_with_a_symbolic_batch():
+    def run(x):
+        ids = jnp.zeros(x.shape[:2], jnp.int32)
+        return chunk_kda(x, x, x, x, x[..., 0], segment_ids=ids, max_segments=2, implementation="xla")[0]
+
+    x = jax.ShapeDtypeStruct((*jax.export.symbolic_shape("batch"), 4, 1, 8), jnp.float32)
+    assert jax.eval_shape(run, x).shape == x.shape

@@ -144,14 +144,15 @@ def _scan_segments(
         state, out = advance(jnp.where(restarts[..., None, None], first, state), chunk)
         return state, (state, out)
 
-    # These products only select, and unlike a gather they are sharded as their operands are.
-    select = functools.partial(jnp.einsum, precision="highest")
-    is_first, is_last = ((is_used & (index == x)).astype(states.dtype) for x in (starts, ends - 1))
-    firsts = select("...nc,...nkv->c...kv", is_first, states + jnp.zeros_like(is_first[..., :1, None]))
+    # These sums only select. Unlike a gather they are sharded as their operands are, and unlike a product
+    # they keep one segment's NaN from the others.
+    is_first, is_last = ((is_used & (index == x))[..., None, None] for x in (starts, ends - 1))
+    firsts = jnp.moveaxis(jnp.where(is_first, states[..., None, :, :], 0).sum(-4), -3, 0)
     restarts = jnp.moveaxis((index == ends).any(-2) | (index == 0), -1, 0)
     inputs = chunks, restarts, firsts
     _, (lasts, out) = jax.lax.scan(jax.checkpoint(step, prevent_cse=False), firsts[0], inputs)
-    return jnp.where(is_used[..., None], select("...nc,c...kv->...nkv", is_last, lasts), states), out
+    finals = jnp.where(is_last, jnp.moveaxis(lasts, 0, -3)[..., None, :, :, :], 0).sum(-3)
+    return jnp.where(is_used[..., None], finals, states), out
 
 
 def _advance(state: jax.Array, chunk: _Chunks, precision: PrecisionLike) -> tuple[jax.Array, jax.Array]:

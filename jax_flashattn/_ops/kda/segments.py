@@ -94,7 +94,7 @@ def _take(x: jax.Array, indices: jax.Array) -> jax.Array:
     numbers = jax.lax.GatherDimensionNumbers(tuple(range(2, x.ndim)), (1,), (1,), (0,), (0,))
     # One row of indices may serve all. They must be sharded as the rows of x are.
     rows = jax.typeof(x).sharding.update(spec=jax.P(jax.typeof(x).sharding.spec[0]))
-    indices = jnp.broadcast_to(indices, (len(x), indices.shape[1]))
+    indices = jnp.broadcast_to(indices, (x.shape[0], indices.shape[1]))
     if rows.mesh.explicit_axes:
         indices = jax.sharding.reshard(indices, rows)
     return jax.lax.gather(
