@@ -43,6 +43,8 @@ class KimiDeltaAttention(nnx.Module):
         rngs: Draws the parameters.
     """
 
+    decay_per_head, _values_per_key = False, 1  # For a module that was pickled without them.
+
     def __init__(
         self,
         num_heads: int,
@@ -77,7 +79,7 @@ class KimiDeltaAttention(nnx.Module):
             raise ValueError(f"conv_size is {conv_size!r}; expected an integer of at least 0")
         check_implementation(implementation)
         self.num_heads = num_heads
-        self.num_value_heads = heads
+        self._values_per_key = heads // num_heads
         self.decay_per_head = as_flag("decay_per_head", decay_per_head)
         self.in_features = in_features
         self.head_dim = head_dim
@@ -117,6 +119,11 @@ class KimiDeltaAttention(nnx.Module):
         self.cached_state: nnx.Cache | None = nnx.data(None)
         self.cached_conv_inputs: nnx.Cache | None = nnx.data(None)
         self.cache_index: nnx.Cache | None = nnx.data(None)
+
+    @property
+    def num_value_heads(self) -> int:
+        """The heads of v and of the state."""
+        return self.num_heads * self._values_per_key
 
     def __call__(
         self,
@@ -242,7 +249,7 @@ class KimiDeltaAttention(nnx.Module):
     @property
     def _conv_channels(self) -> tuple[int, int, int]:
         """The heads of q, of k and of v, in blocks of `num_heads`."""
-        return 2 + self.num_value_heads // self.num_heads, self.num_heads, self.head_dim
+        return 2 + self._values_per_key, self.num_heads, self.head_dim
 
     def _unstack(self, x: jax.Array) -> list[jax.Array]:
         """From [..., *_conv_channels] to [..., heads, D] for each of q, k and v."""

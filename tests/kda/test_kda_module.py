@@ -167,3 +167,9 @@ def decode_other_rows():
 def test_a_bad_argument_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_layer_pickled_before_grouped_values_still_runs():
+    module = layer()
+    del vars(module)["decay_per_head"], vars(module)["_values_per_key"]
+    assert jax.eval_shape(lambda: module(X)).shape == X.shape
