@@ -47,6 +47,11 @@ def values_of(kernel: Kernel) -> jax.Array:
     return getattr(kernel, "qvalue", kernel)
 
 
+def check_unquantized(x: object) -> None:
+    if is_quantized(x):
+        raise TypeError("the input is Quantized; expected an array, which quantization='fp8' then quantises")
+
+
 def compute_dtype(dtype: DTypeLike | None, x: jax.Array, parameters: Any) -> jnp.dtype:
     """As in Flax, by default that of the input and the parameters together. Quantised ones do not count."""
     floats = [leaf for leaf in jax.tree.leaves(parameters, is_quantized) if not is_quantized(leaf)]
@@ -83,6 +88,7 @@ def apply(
     check_activation(activation)
     check_quantization(quantization)
     check_implementation(implementation)
+    check_unquantized(x)
     dtype = compute_dtype(dtype, x, (kernel, bias))
     operands = {
         "lhs": as_floats("x", jnp.asarray(x, dtype)),

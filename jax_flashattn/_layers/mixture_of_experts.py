@@ -22,7 +22,7 @@ from .._ops.grouped_gemm.api import check_quantization
 from .._ops.grouped_gemm.operands import Quantization
 from .._ops.quantize.quantized import is_quantized
 from .expert_parallelism import ExpertLayout, kernel_of
-from .grouped_dense import compute_dtype, kernel_operands, values_of
+from .grouped_dense import check_unquantized, compute_dtype, kernel_operands, values_of
 from .routing import Routing, RoutingRule, count_choices, router_logits
 
 Router = Callable[[jax.Array], jax.Array | tuple[jax.Array, jax.Array]]
@@ -85,6 +85,7 @@ class Mixture:
         own_router: Router | None,
         **mesh_options: Any,
     ) -> Mixed:
+        check_unquantized(x)
         up, down = kernel_of(parameters.up), kernel_of(parameters.down)
         layout = ExpertLayout.find(x, values_of(up), **mesh_options)
         if is_quantized(up) or is_quantized(down):

@@ -186,3 +186,12 @@ def test_errors():
         linen.GroupedDense(2, 8, use_bias=False, dtype=jnp.bfloat16).apply(
             {"params": params}, tokens(4), np.int32([2, 2])
         )
+
+
+def test_a_quantized_input_is_named():
+    x = jfa.quantize(np.ones((4, 128), np.float32), (1, 128), implementation="xla")
+    dense = nnx.eval_shape(lambda: GroupedDense(2, 128, 8, rngs=nnx.Rngs(0)))
+    experts = nnx.eval_shape(lambda: MixtureOfExperts(128, 8, 2, 1, rngs=nnx.Rngs(0)))
+    for call in (lambda: dense(x, np.array([1, 3])), lambda: experts(x)):
+        with pytest.raises(TypeError, match="the input is Quantized"):
+            call()
