@@ -28,8 +28,8 @@ def write_pages(
 
     Args:
         pages: [P, page size, Hkv, D], in a floating-point dtype or float8_e4m3fn.
-        new: [tokens, Hkv, D], the sequences' new tokens end to end. They are rounded to the dtype of `pages`,
-            and saturate at its largest finite value.
+        new: [tokens, Hkv, D], the sequences' new tokens end to end. If they are scaled, or rounded to another
+            dtype for `pages`, they saturate at its largest finite value.
         page_table: int[N, most pages], each sequence's pages in order.
         key_value_seq_lengths: int[N], the new tokens included.
         query_starts: int[N + 1], as for `paged_attention`. By default, sequence n has row n.
