@@ -72,7 +72,7 @@ def errors(keys: int, *, value_mean: float = 0, has_planted_key: bool = False) -
             np.linalg.norm(np.asarray(out, np.float32)[:, 0] - exact) / np.linalg.norm(exact)
         )
     yield None
-    return {"errors": found, "machine": machine()}
+    return {"errors": {FORWARD: found}, "machine": machine()}
 
 
 SHAPES = {
@@ -109,7 +109,7 @@ def report(results: tables.Results) -> str:
     header = ["B, T, H, D", "Ours, no casts", f"{CUDNN}, no casts", CASTS, WIDE]
 
     def error(case: str, contender: str) -> str:
-        found = results.get(case, {}).get("errors")
+        found = results.get(case, {}).get("errors", {}).get(FORWARD)
         return f"{found[contender]:.1%}" if found else tables.absence(results, case)
 
     rows = [[case, *(error(case, x) for x in (OURS, CASTS, WIDE))] for case in ERRORS]
