@@ -41,14 +41,15 @@ kernel_table(attention_forward sm90 ROW attention::ForwardRow HEADER attention/f
   "16-bit  decode  general    128      128         64            96         4       100      0"
   "16-bit  decode  general    256      256         64            48         4       100      0")
 
-# Decoding. decode/params.h explains the columns. The stages take all the shared memory that the queries leave, since
-# the bytes in flight set the speed. Beside an 8-bit cache, the widener takes the second consumer's place.
+# Decoding. decode/params.h explains the columns. The bytes in flight set the speed: at dimension 128, three stages
+# starve the consumer, and six are 1 to 4% slower than four. Beside an 8-bit cache, the widener takes the second
+# consumer's place.
 kernel_table(attention_decode sm90 ROW attention::DecodeRow HEADER attention/decode/sm90/kernel.cuh
   LAUNCH attention::sm90::launch_decode OPTIONS ${options} FILE decode
   NAME d@dims@/cache@cache_bits@_@tile_rows@x@block_keys@ ROWS
   "dtype   cache_bits  key_dim  value_dim  tile_rows  block_keys  stages  narrow_stages"
   "16-bit  16           64       64        128        128         12      0"
-  "16-bit  16          128      128        128        128          6      0"
+  "16-bit  16          128      128        128        128          4      0"
   "16-bit  16          256      256        128         64          5      0"
   "16-bit   8           64       64         64        128          4      9"
   "16-bit   8          128      128         64        128          4      5"

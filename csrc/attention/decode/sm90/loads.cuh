@@ -19,10 +19,11 @@ __device__ void load_blocks(const DecodeArguments& args, PieceQueue& pieces, Sta
   uint32_t item = 0;
   pieces.for_each([&](const Piece& piece, uint32_t) {
     const int blocks = piece.blocks, kv_head = piece.tile.kv_head;
-    // Keys that no other tile reads should not push the partial results out of L2.
+    // Keys that no other tile reads should not push the partial results out of L2. Small pages lose
+    // more by that hint than they gain.
     const bool is_alone = piece.band.rows.end * args.params.problem.heads_per_kv <= shares.tile_rows;
-    const auto hint =
-        is_alone ? cute::TMA::CacheHintSm90::EVICT_FIRST : cute::TMA::CacheHintSm90::EVICT_NORMAL;
+    const auto hint = is_alone && shares.copy_keys >= 64 ? cute::TMA::CacheHintSm90::EVICT_FIRST
+                                                         : cute::TMA::CacheHintSm90::EVICT_NORMAL;
     BlockCopy next(args.params, shares, piece, 0, index);
 #pragma unroll 1
     for (int block = 0; block < blocks; ++block) {
