@@ -44,7 +44,8 @@ def initialize_groups(
 
 def values_of(kernel: Kernel) -> jax.Array:
     """The array that has the kernel's shape and sharding."""
-    return getattr(kernel, "qvalue", kernel)
+    values: Any = getattr(kernel, "qvalue", kernel)
+    return values
 
 
 def check_unquantized(x: object) -> None:

@@ -173,7 +173,7 @@ class Mixture:
             for layer in (up, down):
                 rows = layer(rows, sorting.group_sizes, group_offset=None)
             return sorting.combine(rows, weights)
-        operands = {}
+        operands: dict[str, jax.Array] = {}
         for name, layer in (("up", up), ("down", down)):
             kernel = kernel_operands(name, layer.kernel, x.dtype, self.quantization)
             operands |= {key: lax.collapse(array, 2) for key, array in kernel.items()}

@@ -100,8 +100,8 @@ class MixtureOfExperts(linen.Module):
         check_router(self.router, self.use_router_bias)
         rate = checked_rate(balancing_rate, self.use_balancing_bias)
         widths = self.hidden_features, self.shared_features
-        how = self.dtype, self.quantization, self.implementation
-        mixture = Mixture(RoutingRule.of(self), *widths, self.activation, *how)
+        how = self.quantization, self.implementation
+        mixture = Mixture(RoutingRule.of(self), *widths, self.activation, self.dtype, *how)
         bias = None
         if self.use_balancing_bias:
             bias = self.variable("batch_stats", "balancing_bias", jnp.zeros, self.num_experts, jnp.float32)

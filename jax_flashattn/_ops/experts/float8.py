@@ -55,7 +55,7 @@ _LINEAR: dict[str, Any] = {"activation": None, "keep_preactivation": False}
 
 def _call(operator: Operator, operands: Arrays, arrays: Arrays, params: dict[str, Any], **own: Any) -> Arrays:
     """One of the products that a pass stands for. A lowering is given no `implementation`."""
-    inherited = {name: params[name] for name in ("implementation", "tuning", "precision") if name in params}
+    inherited = {name: x for name, x in params.items() if name in ("implementation", "tuning", "precision")}
     arrays = {**arrays, "group_sizes": operands["group_sizes"]}
     own = {"implementation": "xla", **inherited, **own}
     return operator(arrays, quantization="fp8", **own)

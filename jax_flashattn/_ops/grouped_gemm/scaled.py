@@ -169,4 +169,4 @@ def cast(
         padded["preactivation"] = resize(z, -1, width, parts)
         shapes["d_row_weights"] = (rows, _count_blocks(width)), jnp.float32
     types = {name: jax.ShapeDtypeStruct((*batch, *shape), dtype) for name, (shape, dtype) in shapes.items()}
-    return _CAST(launch, padded, types, batch_shape=tuple(batch), **attributes)
+    return _CAST(launch, padded, types, batch_shape=tuple(batch), in_place=None, **attributes)
