@@ -1,4 +1,4 @@
-"""Attention's options, and decoding, beside the peers that have them."""
+"""Attention's options, beside the peers that have them."""
 
 import dataclasses
 import functools
@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import tables
-from contenders import BOTH, FORWARD, OURS, Arrays, Contender, Problem, compare, normal, size
+from contenders import BOTH, OURS, Arrays, Contender, Problem, compare, normal, size
 from workers import Steps
 
 import jax_flashattn as jfa
@@ -102,11 +102,6 @@ def beside_peers(shape: Shape) -> Steps:
     return compare(shape.problem(), contenders, [BOTH])
 
 
-def decoding(batch: int, keys: int) -> Steps:
-    shape = Shape(batch, keys, 32, 8, 128, queries=1)
-    return compare(shape.problem(), {OURS: ours(), JAX_CUDNN: jax_cudnn()}, [FORWARD])
-
-
 WORKERS = 2
 CASES = {
     "Causal, window 1024": window,
@@ -134,8 +129,6 @@ CASES = {
     "Causal, batch 1, length 131072, 2 heads": functools.partial(beside_peers, Shape(1, 131072, 2, 2, 128)),
     "Causal, dimension 96": functools.partial(beside_peers, SHAPE._replace(dim=96)),
     "Causal, dimension 192": functools.partial(beside_peers, SHAPE._replace(dim=192)),
-    "Decoding, 1 x 131072 keys": functools.partial(decoding, 1, 131072),
-    "Decoding, 16 x 8192 keys": functools.partial(decoding, 16, 8192),
 }
 
 
@@ -143,10 +136,9 @@ def report(results: tables.Results) -> str:
     names = OURS, JAX_CUDNN, FA3, PLAIN
 
     def row(case: str) -> list[str]:
-        passes = FORWARD if case.startswith("Decoding") else BOTH
         return [
             case,
-            *(tables.cell(".3f", tables.seconds(results, case, passes, x), scale=1e3) for x in names),
+            *(tables.cell(".3f", tables.seconds(results, case, BOTH, x), scale=1e3) for x in names),
         ]
 
     return tables.table(["Case", *names], map(row, CASES))
