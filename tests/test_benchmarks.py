@@ -151,9 +151,9 @@ def test_every_suite_runs_at_tiny_sizes(tmp_path):
         subprocess.run([sys.executable, ROOT / "benchmarks/run.py", *arguments], check=True)
 
     # At tiny sizes, most shapes of a suite are the same case.
-    cases = "^b32|^dense|packed|dropout|float16|olmoe|^The same|^layer|^profile|^4, 4096, 16, 128$|^1 x|h8/1|512, 128"
+    cases = "^b32|^dense|packed|dropout|float16|olmoe|^The same|^layer|^profile|^1 x|h8/1|512, 128"
     cases += "|768 x 50257, b|^17,|^Mixed|^16, 1,|^decode 64, 1|^Rows"
-    cases += "|^Any sides, forward$"
+    cases += "|^Any sides, forward$|^4, 4096, 16, 128$"
     run(*SUITES, "--tiny", "--cases", cases, "--compile-timeout=600", "--run-timeout=600", "--out", tmp_path)
     results = map(json.loads, (tmp_path / "results.jsonl").read_text().splitlines())
     assert {result["suite"] for result in results} == set(SUITES)
