@@ -1,4 +1,4 @@
-"""Everything in 8 bits beside our bfloat16, cuDNN's FP8 attention and DeepGEMM. Each part has a file."""
+"""Everything in 8 bits beside our bfloat16 and DeepGEMM. Each part has a file."""
 
 import tables
 

@@ -1,7 +1,6 @@
 """The attention part of the suite `fp8`: the forward pass with and without the casts, and its errors."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +11,8 @@ from workers import Steps
 
 import jax_flashattn as jfa
 
-CUDNN, WIDE, CASTS = "cuDNN's FP8", "Our bfloat16", "Ours with the casts"
-RACED = [(4, 4096, 16, 128), (1, 16384, 16, 128), (1, 16384, 8, 256)]
+WIDE, CASTS = "Our bfloat16", "Ours with the casts"
+LARGE = [(4, 4096, 16, 128), (1, 16384, 16, 128), (1, 16384, 8, 256)]
 NEAR_BREAK_EVEN = [(2, 8192, 16, 128), (4, 4096, 8, 256)]
 LONG_KEYS = 131072
 
@@ -28,16 +27,6 @@ def narrow(*arrays: jax.Array) -> Arrays:
     return tuple(x.astype(jnp.float8_e4m3fn) for x in arrays)
 
 
-def cudnn(query: jax.Array, *others: jax.Array, is_causal: bool) -> jax.Array:
-    """JAX has no public call for it."""
-    from jax._src.cudnn import fused_attention_stablehlo as private
-
-    ones: Any = {key: jnp.ones((1, 1, 1, 1), jnp.float32) for key in private.fp8_params_keys}
-    mask_type = private.MaskType.CAUSAL if is_causal else private.MaskType.NO_MASK
-    options = {"scale": query.shape[-1] ** -0.5, "mask_type": mask_type}
-    return private.dot_product_attention(query, *others, fp8_params=ones, use_fp8=True, **options)[0]
-
-
 def speed(shape: tuple[int, ...], is_causal: bool) -> Steps:
     ours = functools.partial(attend, is_causal=is_causal)
     contenders = {
@@ -45,8 +34,6 @@ def speed(shape: tuple[int, ...], is_causal: bool) -> Steps:
         WIDE: Contender(ours),
         CASTS: Contender(functools.partial(ours, quantization="fp8")),
     }
-    if shape in RACED and KERNELS == "cutlass":
-        contenders[CUDNN] = Contender(functools.partial(cudnn, is_causal=is_causal), arrange=narrow)
     problem = Problem(lambda: tuple(normal(0, 4, *map(size, shape, (1, 64, 1, 16)))), 3)
     return compare(problem, contenders, [FORWARD])
 
@@ -76,7 +63,7 @@ def errors(keys: int, *, value_mean: float = 0, has_planted_key: bool = False) -
 
 
 SHAPES = {
-    name(shape, causal): (shape, causal) for shape in (*RACED, *NEAR_BREAK_EVEN) for causal in (False, True)
+    name(shape, causal): (shape, causal) for shape in (*LARGE, *NEAR_BREAK_EVEN) for causal in (False, True)
 }
 ERRORS = {
     "4096 keys, N(0, 1)": functools.partial(errors, 4096),
@@ -91,7 +78,7 @@ CASES = {**{case: functools.partial(speed, *x) for case, x in SHAPES.items()}, *
 def report(results: tables.Results) -> str:
     flops = {case: 4 * b * h * s * s * d / (1 + causal) for case, ((b, s, h, d), causal) in SHAPES.items()}
     rate = functools.partial(tables.teraflops(results, flops, 1), passes=FORWARD)
-    names = (OURS, CUDNN, CASTS, WIDE)
+    names = (OURS, CASTS, WIDE)
 
     def over(case: str, top: str, bottom: str) -> tables.Figure:
         return tables.ratio(rate(case, name=top), rate(case, name=bottom))
@@ -100,13 +87,11 @@ def report(results: tables.Results) -> str:
         [
             case,
             *(tables.cell(".0f", rate(case, name=x)) for x in names),
-            *(tables.cell(".2f", over(case, *pair)) for pair in ((OURS, CUDNN), (CASTS, WIDE))),
+            *(tables.cell(".2f", over(case, *pair)) for pair in ((OURS, WIDE), (CASTS, WIDE))),
         ]
         for case in SHAPES
     ]
-    raced = [over(case, OURS, CUDNN) for case, (shape, _) in SHAPES.items() if shape in RACED]
-    speeds.append(["**Geometric mean**", *[""] * len(names), tables.mean_cell(".2f", raced), ""])
-    header = ["B, T, H, D", "Ours, no casts", f"{CUDNN}, no casts", CASTS, WIDE]
+    header = ["B, T, H, D", "Ours, no casts", CASTS, WIDE]
 
     def error(case: str, contender: str) -> str:
         found = results.get(case, {}).get("errors", {}).get(FORWARD)
@@ -115,7 +100,7 @@ def report(results: tables.Results) -> str:
     rows = [[case, *(error(case, x) for x in (OURS, CASTS, WIDE))] for case in ERRORS]
     return "\n\n".join(
         [
-            tables.table([*header, "Ours over cuDNN", "With the casts over bfloat16"], speeds),
+            tables.table([*header, "No casts over bfloat16", "With the casts over bfloat16"], speeds),
             tables.table(["Error against float32", "On 8-bit inputs", "With the casts", WIDE], rows),
         ]
     )
