@@ -26,7 +26,7 @@ class Kda : public Handler {
   std::vector<Plan> plan(Gpu gpu) const override { return plan_pass<Which>(params_, dtype_, dim_, gpu); }
 
   void launch(const Plan& plan, void* workspace, Stream stream) const override {
-    launch_plan(with_plan<Which>(params_, dim_, plan, workspace), plan, stream);
+    launch_plan(with_plan<Which>(params_, plan, workspace), plan, stream);
   }
 
  protected:

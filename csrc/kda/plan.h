@@ -46,7 +46,7 @@ std::vector<Plan> plan_pass(Params p, DType dtype, int dim, Gpu gpu) {
       if (row.family != family || row.dtype != dtype || row.key_dim != dim) continue;
       for (int pieces : piece_counts(p, scanner_of(family, dim, gpu))) {
         p.pieces = pieces;
-        const int64_t bytes = count_bytes<Workspace>(p, dim, Which, row.family);
+        const int64_t bytes = count_bytes<Workspace>(p, row);
         plans.push_back({row.name, {{"pieces", pieces}}, gpu.multiprocessors, bytes});
       }
     }
@@ -56,11 +56,11 @@ std::vector<Plan> plan_pass(Params p, DType dtype, int dim, Gpu gpu) {
 
 // Adds the plan's pieces and workspace.
 template <Pass Which>
-Params with_plan(Params p, int dim, const Plan& plan, void* workspace) {
+Params with_plan(Params p, const Plan& plan, void* workspace) {
   for (const auto& row : table<Row<Which>>()) {
     if (row.name != plan.kernel) continue;
     p.pieces = plan.setting("pieces");
-    lay_out<Workspace>(workspace, p, dim, Which, row.family).add_to(p);
+    lay_out<Workspace>(workspace, p, row).add_to(p);
   }
   return p;
 }

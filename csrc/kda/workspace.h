@@ -31,14 +31,17 @@ struct Workspace {
   float *matrices, *errors, *solved_d_u;
   uint32_t *states, *d_states;
 
-  Workspace(WorkspaceCursor& cursor, const Params& p, int dim, Pass pass, Family family)
-      : pieces(cursor, p, dim, pass) {
-    const bool in_pairs = family == Family::kSm90;
+  template <Pass Which>
+  Workspace(WorkspaceCursor& cursor, const Params& p, const Row<Which>& row)
+      : pieces(cursor, p, row.key_dim, Which) {
+    const int dim = row.key_dim;
+    const bool in_pairs = row.family == Family::kSm90;
     const int64_t chunks = int64_t{p.batch} * p.heads * (in_pairs ? 2 * sm90::pairs(p) : p.chunks());
-    const int64_t backward_chunks = pass == Pass::kBackward && !p.only_summarises ? chunks : 0;
+    const int64_t backward_chunks = Which == Pass::kBackward && !p.only_summarises ? chunks : 0;
     const int64_t saved_states = in_pairs ? backward_chunks / 2 : backward_chunks;
     const int entries = in_pairs ? sizeof(sm90::ChunkMatrices) / sizeof(float) : kMatrices * kChunk * kChunk;
-    matrices = cursor.take<float>(chunks * entries);
+    const bool scans_by_head = in_pairs && p.one_decay && sm90::scans_by_head(row.dtype);
+    matrices = cursor.take<float>(scans_by_head ? 0 : chunks * entries);
     errors = cursor.take<float>(backward_chunks * kChunk * dim);
     solved_d_u = cursor.take<float>(backward_chunks * kChunk * dim);
     states = cursor.take<uint32_t>(saved_states * dim * dim / 2);

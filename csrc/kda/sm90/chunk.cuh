@@ -33,10 +33,28 @@ __device__ Shared& shared_memory() {
 constexpr float kRoundsToTf32 = 1.f + 0.72f / 2048;
 __device__ inline float for_tf32(float x) { return x * kRoundsToTf32; }
 
+// Two numbers as the sums of two bfloat16 parts, which have 16 bits of precision.
+struct SplitPair {
+  uint32_t high, low;
+};
+
+__device__ inline SplitPair split_pair(float first, float second) {
+  const uint32_t high = pack_pair<bfloat16_t>(first, second);
+  const float2 rounded = unpack_pair<bfloat16_t>(high);
+  return {high, pack_pair<bfloat16_t>(first - rounded.x, second - rounded.y)};
+}
+
 // In a fragment of a pair's tokens, each thread has a run of 8 adjacent tokens of either chunk. This gives
 // the column of a token, and equally the token of a column.
 __device__ inline unsigned column_of(unsigned token) {
   return (token & 0b100001) | (token >> 2 & 0b110) | (token << 2 & 0b11000);
+}
+
+// Where a saved state has a channel's word for an even value and the next. The words lie as [D / 8, D / 2,
+// 8], so that the warps that write and read move whole lines.
+template <int Dim>
+__device__ unsigned state_word(unsigned channel, unsigned value) {
+  return channel / 8 * (Dim * 4) + value * 4 + channel % 8;
 }
 
 // One chunk of one head, and the tokens after it. Those beyond the row's end count as zeros, which leave the
@@ -89,17 +107,13 @@ class Chunk {
   }
 
   // The pair's part of `errors` or `solved_d_u`: the image of two SharedMatrix<bfloat16_t, kPair, kDim>,
-  // whose sum has 16 bits of precision. A token's row is its column_of().
+  // the high parts and the low. A token's row is its column_of().
   __device__ uint32_t* saved_tokens(float* array) const {
     return reinterpret_cast<uint32_t*>(array) + index_ / 2 * (kPair * kDim);
   }
 
-  // The words of an even channel and the next, for an even value and the next, in the pair's part of `states`
-  // or `d_states`. They lie as [D / 8, D / 2, 8], so that the warps that write and read move whole lines.
-  __device__ uint2* state_words(uint32_t* array, unsigned channel, unsigned value) const {
-    return reinterpret_cast<uint2*>(array + index_ / 2 * (kDim * kDim / 2) +
-                                    (channel / 8 * (kDim * 4) + value * 4 + channel % 8));
-  }
+  // The pair's part of `states` or `d_states`.
+  __device__ uint32_t* saved_state(uint32_t* array) const { return array + index_ / 2 * (kDim * kDim / 2); }
 
  private:
   template <class T, int Width>

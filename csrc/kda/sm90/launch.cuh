@@ -4,8 +4,11 @@
 #include <cutlass/arch/grid_dependency_control.h>
 
 #include "kda/passes.cuh"
-#include "kda/sm90/gradients.cuh"
-#include "kda/sm90/matrices.cuh"
+#include "kda/sm90/by_channel/consumer.cuh"
+#include "kda/sm90/by_channel/gradients.cuh"
+#include "kda/sm90/by_channel/matrices.cuh"
+#include "kda/sm90/by_head/consumer.cuh"
+#include "kda/sm90/by_head/gradients.cuh"
 #include "kda/sm90/scan.cuh"
 #include "runtime/launch.h"
 
@@ -38,29 +41,49 @@ struct Kernels {
   static constexpr bool kOverlaps = true;
 
   static cudaError_t matrices(const Params& p, cudaStream_t stream) {
-    MappedParams arguments{p, {}, {}, {}};
-    JFA_RETURN_IF_ERROR(map_keys(arguments, kDim, Matrices<C, false>::kChannels));
-    return p.one_decay ? launch_body<Matrices<C, true>>(arguments, pairs(p), stream)
-                       : launch_body<Matrices<C, false>>(arguments, pairs(p), stream);
+    if (!p.one_decay) return launch_matrices<by_channel::Matrices<C, false>>(p, stream);
+    if constexpr (!kScansByHead) return launch_matrices<by_channel::Matrices<C, true>>(p, stream);
+    return cudaSuccess;
   }
 
   template <ScanKind Which>
   static cudaError_t scan(const Params& p, cudaStream_t stream) {
     constexpr bool kSaves = Which != ScanKind::kReverseSummary;
-    using Body = Scan<C, kSaves ? Which : ScanKind::kReverse>;
-    ScanParams arguments{{p, {}, {}, {}}, {}, {}, kSaves};
-    JFA_RETURN_IF_ERROR(map_keys(arguments, kDim, kDim));
-    const auto map_values = [&](CUtensorMap& map, const void* array) {
-      return array ? make_chunk_map(map, array, p, p.heads, kDim, Body::Producer::kValues) : cudaSuccess;
-    };
-    JFA_RETURN_IF_ERROR(map_values(arguments.values_map, Body::kReverse ? p.d_out : p.v));
-    JFA_RETURN_IF_ERROR(map_values(arguments.results_map, Body::kReverse ? p.d_v : p.out));
-    const bool overlaps = p.share == Share::kRest && (Which == ScanKind::kSummary || !kSaves);
-    return launch_body<Body>(arguments, p.pieces * Body::kCtasPerPiece, stream, overlaps);
+    using Traits = ScanTraits<C, kSaves ? Which : ScanKind::kReverse>;
+    if constexpr (kScansByHead) {
+      if (p.one_decay) return launch_scan<Scan<by_head::Consumer<Traits>>>(p, kSaves, stream);
+    }
+    return launch_scan<Scan<by_channel::Consumer<Traits>>>(p, kSaves, stream);
   }
 
   static cudaError_t gradients(const Params& p, cudaStream_t stream) {
-    return launch_body<Gradients<C>>(p, pairs(p) * Gradients<C>::kCtasPerPair, stream);
+    const int ctas = pairs(p) * Pair<C>::kCtasPerPair;
+    if (!p.one_decay) return launch_body<by_channel::Gradients<C>>(p, ctas, stream);
+    JFA_RETURN_IF_ERROR(cudaMemsetAsync(p.d_g, 0, sizeof(float) * p.batch * p.length * p.heads, stream));
+    return launch_body<by_head::Gradients<C>>(p, ctas, stream);
+  }
+
+ private:
+  static constexpr bool kScansByHead = scans_by_head(Entry::kRow.dtype);
+
+  template <class Body>
+  static cudaError_t launch_matrices(const Params& p, cudaStream_t stream) {
+    MappedParams arguments{p, {}, {}, {}};
+    JFA_RETURN_IF_ERROR(map_keys(arguments, kDim, Body::kChannels));
+    return launch_body<Body>(arguments, pairs(p), stream);
+  }
+
+  template <class Body>
+  static cudaError_t launch_scan(const Params& p, bool saves, cudaStream_t stream) {
+    ScanParams arguments{{p, {}, {}, {}}, {}, {}, saves};
+    JFA_RETURN_IF_ERROR(map_keys(arguments, kDim, Body::Producer::kCopiedChannels));
+    const auto map_values = [&](CUtensorMap& map, const void* array) {
+      return array ? make_chunk_map(map, array, p, p.heads, kDim, Body::Traits::kValues) : cudaSuccess;
+    };
+    JFA_RETURN_IF_ERROR(map_values(arguments.values_map, Body::kReverse ? p.d_out : p.v));
+    JFA_RETURN_IF_ERROR(map_values(arguments.results_map, Body::kReverse ? p.d_v : p.out));
+    const bool overlaps = p.share == Share::kRest && (Body::kSummary || !saves);
+    return launch_body<Body>(arguments, p.pieces * Body::kCtasPerPiece, stream, overlaps);
   }
 };
 

@@ -9,15 +9,9 @@
 // larger sums would drown it under a steep decay.
 #pragma once
 
-#include "kda/sm90/tf32.cuh"
+#include "kda/sm90/pair.cuh"
 
-namespace jfa::kda::sm90 {
-
-// A thread's rows are two adjacent channels, and its columns are its run.
-using Run = Fragment<kChunk>;
-constexpr int kRun = Run::kColumns;
-
-__device__ inline int first_of_run() { return lane_index() % 4 * kRun; }
+namespace jfa::kda::sm90::by_channel {
 
 // dP or dA, rounded to TF32. Outside the blocks of 8 x 8 on the diagonal, the lower triangle is mirrored.
 struct alignas(16) PairMatrix {
@@ -121,10 +115,10 @@ struct RunOperands {
   }
 };
 
-// From the pair of chunks to each. `through` is the sum over the values of S dS'.
+// From the pair of chunks to each. `through` has each row's sum over the values of S dS'.
 __device__ __forceinline__ void halve_pair(RunGradients& d_early, RunGradients& d_late,
                                            const RunOperands& early, const RunOperands& late,
-                                           const float (&through)[2], const PairMatrices& pairs) {
+                                           const float* through, const PairMatrices& pairs) {
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     const float first = early.over_chunk(r), second = late.over_chunk(r);
@@ -225,4 +219,4 @@ __device__ __forceinline__ RunResults finish_run(RunGradients d, const RunInputs
   return results;
 }
 
-}  // namespace jfa::kda::sm90
+}  // namespace jfa::kda::sm90::by_channel

@@ -10,7 +10,7 @@
 #include "kda/sm90/copies.cuh"
 #include "kda/sm90/tf32.cuh"
 
-namespace jfa::kda::sm90 {
+namespace jfa::kda::sm90::by_channel {
 
 template <class Config, bool OneDecay>
 struct Matrices {
@@ -46,7 +46,6 @@ struct Matrices {
     auto& arrived = shared_memory<Shared>().inputs_arrived[warp];
     const Chunk chunk(p, batch, head, index);
     const float beta = chunk.scalar(p.beta, lane), g = OneDecay ? chunk.scalar(p.g, lane) : 0.f;
-    if (OneDecay && p.d_g) chunk.template store<float, 1>(p.d_g, lane, 0, 0.f);  // gradients.cuh adds to it.
     if (lane == 0) arrived.init(1);
     cutlass::arch::fence_view_async_shared();
 
@@ -250,4 +249,4 @@ struct Matrices {
   }
 };
 
-}  // namespace jfa::kda::sm90
+}  // namespace jfa::kda::sm90::by_channel
