@@ -6,6 +6,7 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from element_bounds import Expected, assert_within_bounds, rounding
 from kda_bounds import FLOAT32, KERNELS, reference
 
@@ -153,3 +154,4 @@ def check(inputs, ids, implementation=None, cotangent_scale=1.0):
 
 
 CASES = ["random", "repeated keys", "reflections", "steep", "constant -30", "cliffs", "segments"]
+each_decay = pytest.mark.parametrize("one_decay", [False, True], ids=["a decay a channel", "one decay"])

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import P
-from kda_reference import assert_matches, chunked_by, draw, draw_cotangents, with_gradients
+from kda_reference import assert_matches, chunked_by, draw, draw_cotangents, each_decay, with_gradients
 
 from jax_flashattn import chunk_kda
 
@@ -37,8 +37,9 @@ def test_8_devices_give_the_recurrence(dtype, options):
         assert_matches(with_gradients(split, *arrays), *arrays, None)
 
 
+@each_decay
 @pytest.mark.parametrize("shard", [5, 70], ids=["short", "long"])
-def test_the_kernels_summarise_each_shard(kernels, shard):
+def test_the_kernels_summarise_each_shard(kernels, shard, one_decay):
     """On one GPU, `vmap` stands in for the devices."""
 
     def split(*arrays):
@@ -50,7 +51,7 @@ def test_the_kernels_summarise_each_shard(kernels, shard):
         )
         return out.reshape(tokens[2].shape), state
 
-    arrays = hard_case(jnp.bfloat16, shard, 1, 100, 128)
+    arrays = hard_case(jnp.bfloat16, shard, 1, 100, 128, one_decay=one_decay)
     assert_matches(with_gradients(split, *arrays), *arrays, kernels)
 
 

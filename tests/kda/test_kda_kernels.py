@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from kda_reference import CASES, check, chunked_by, draw, recurrence, with_gradients
+from kda_reference import CASES, check, chunked_by, draw, each_decay, recurrence, with_gradients
 
 from jax_flashattn import chunk_kda
 
@@ -22,25 +22,30 @@ def splice(first, second, cut):
     return [np.concatenate([a[:, :cut], b[:, cut:]], 1) for a, b in zip(first[:5], second, strict=False)]
 
 
-@pytest.mark.parametrize("make", [wide, narrow], ids=["bfloat16", "float16"])
-def test_results_and_gradients(kernels, make):
+@each_decay
+@pytest.mark.parametrize("make", [wide, narrow], ids=["128", "64"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_results_and_gradients(kernels, make, dtype, one_decay):
     for case in CASES:
-        check(*make(case), kernels)
+        check(*make(case, dtype=jnp.dtype(dtype), one_decay=one_decay), kernels)
 
 
-def test_nothing_inside_is_held_to_the_range_of_float16(kernels):
+@each_decay
+def test_nothing_inside_is_held_to_the_range_of_float16(kernels, one_decay):
     """The state and what is written to it pass 1e5."""
-    (q, k, v, g, beta, state), ids = narrow()
+    (q, k, v, g, beta, state), ids = narrow(one_decay=one_decay)
     check([q / 1000, k / 100, v * 1000, g, beta * 1e4, state * 1e5], ids, kernels, cotangent_scale=1e-4)
 
 
-def test_tiny_gradients(kernels):
-    check(*wide(), kernels, cotangent_scale=1e-20)
+@each_decay
+def test_tiny_gradients(kernels, one_decay):
+    check(*wide(one_decay=one_decay), kernels, cotangent_scale=1e-20)
 
 
-def test_a_long_row_of_repeated_keys(kernels):
+@each_decay
+def test_a_long_row_of_repeated_keys(kernels, one_decay):
     for case in ("repeated keys", "reflections"):
-        check(*wide(case, shape=(1, 1024, 1, 128)), kernels)
+        check(*wide(case, shape=(1, 1024, 1, 128), one_decay=one_decay), kernels)
 
 
 def test_the_portable_path_on_a_gpu_holds_one_key_repeated_8192_times(kernels):
@@ -53,9 +58,10 @@ def test_the_portable_path_on_a_gpu_holds_one_key_repeated_8192_times(kernels):
     assert np.linalg.norm(np.asarray(out, np.float64) - exact) < 3e-3 * np.linalg.norm(exact)
 
 
-def test_what_a_token_cannot_see_leaves_its_bits(kernels):
+@each_decay
+def test_what_a_token_cannot_see_leaves_its_bits(kernels, one_decay):
     run = jax.jit(chunked_by(kernels))
-    (inputs, ids), (others, _) = wide(), wide("steep", seed=1)
+    (inputs, ids), (others, _) = wide(one_decay=one_decay), wide("steep", seed=1, one_decay=one_decay)
     before = np.asarray(run(*inputs, ids)[0])
     for cut in (1, 7, 32, 64, 101):
         after = np.asarray(run(*splice(inputs, others, cut), inputs[5], ids)[0])
@@ -68,9 +74,10 @@ def test_what_a_token_cannot_see_leaves_its_bits(kernels):
     np.testing.assert_array_equal(before[1], after[1])
 
 
-def test_runs_repeat_bit_for_bit(kernels):
+@each_decay
+def test_runs_repeat_bit_for_bit(kernels, one_decay):
     """With more blocks than a GPU holds at once, to give a race its chance."""
-    inputs, ids = wide(shape=(2, 640, 8, 128))
+    inputs, ids = wide(shape=(2, 640, 8, 128), one_decay=one_decay)
     arguments = jax.device_put((inputs, ids, [inputs[2], inputs[5]]))
     first, *others = (with_gradients(chunked_by(kernels), *arguments) for _ in range(3))
     assert all(np.isfinite(np.asarray(x, np.float32)).all() for x in first)

@@ -17,6 +17,7 @@ from kda_reference import (
     chunked_by,
     draw,
     draw_cotangents,
+    each_decay,
     with_gradients,
 )
 
@@ -54,19 +55,22 @@ def test_the_planner_cuts_rows_only_to_fill_the_gpu(pretend, shape, pieces):
     assert record.kernel.endswith(f" pieces={pieces}")
 
 
-def test_every_case_in_pieces(kernels):
+@each_decay
+def test_every_case_in_pieces(kernels, one_decay):
     run = None
     for case in (*CASES, "long memory"):
-        inputs, ids = draw(case, jnp.bfloat16, (1, 150, 2, 128), 128)
+        inputs, ids = draw(case, jnp.bfloat16, (1, 150, 2, 128), 128, one_decay=one_decay)
         arrays = inputs, ids, draw_cotangents(inputs)
         run = run or pinned(max, *arrays)
         assert {max(map(pieces_in, x.rivals)) for x in choices(*arrays)} == {3}
         assert_matches(run(*arrays), *arrays, kernels)
 
 
-def test_later_tokens_and_other_segments_leave_the_bits(kernels):
+@each_decay
+def test_later_tokens_and_other_segments_leave_the_bits(kernels, one_decay):
     (inputs, ids), (others, _) = (
-        draw("long memory", jnp.bfloat16, (1, 4096, 1, 128), 128, seed) for seed in (0, 1)
+        draw("long memory", jnp.bfloat16, (1, 4096, 1, 128), 128, seed, one_decay=one_decay)
+        for seed in (0, 1)
     )
     assert pieces_in(choices(inputs, ids, draw_cotangents(inputs))[0].plan) > 4
     run = jax.jit(chunked_by(kernels))
@@ -94,7 +98,7 @@ def long_recurrence(inputs, cotangents):
 
     def step(state, token):
         q, k, v, g, beta = token
-        state *= jnp.exp(g)[:, None]
+        state *= jnp.exp(g)[..., None]
         state += jnp.outer(beta * k, v - k @ state)
         return state, q @ state * len(q) ** -0.5
 
@@ -111,10 +115,11 @@ def long_recurrence(inputs, cotangents):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", ["random", "long memory"])
-def test_65536_tokens_are_no_worse_than_in_one_piece(kernels, case):
+@each_decay
+def test_65536_tokens_are_no_worse_than_in_one_piece(kernels, case, one_decay):
     """Each element is a sum of many terms with random signs, so their root sum of squares, which its bound is
     made from, is the typical size of its neighbours."""
-    inputs, ids = draw(case, jnp.bfloat16, (1, 65536, 1, 128), 128)
+    inputs, ids = draw(case, jnp.bfloat16, (1, 65536, 1, 128), 128, one_decay=one_decay)
     inputs[3][:] = -1e-5
     arrays = inputs, ids, draw_cotangents(inputs)
     assert pieces_in(choices(*arrays)[0].plan) > 16
