@@ -41,15 +41,15 @@ struct Chain {
     }
 
     // This thread's four entries of each group.
-    const int lane = threadIdx.x % kLanes, row = threadIdx.x / kLanes * kRows + 4 * lane / kColumns;
-    const int column = 4 * lane % kColumns;
+    const Place place(borders.is_reverse());
+    const int row = place.first_row + 4 * place.member / kColumns, column = 4 * place.member % kColumns;
     const auto own_in = [&](float* state, int group) {
       return reinterpret_cast<float4*>(state + row * Dim + (part * groups + group) * kColumns + column);
     };
     float* row_transition = borders.at(p.transition, borders.head);
 
     Blocks next;
-    if (steps > 1) next.load(borders.transition(1), borders.is_reverse());
+    if (steps > 1) next.load(borders.transition(1), place);
     for (int group = 0; group < groups; ++group) {
       const float4 own = *own_in(is_transition ? borders.transition(0) : borders.left_by(0), group);
       columns[0][group].at(row, column) = own;
@@ -57,18 +57,32 @@ struct Chain {
     }
     for (int step = 1; step < steps; ++step) {
       const Blocks blocks = borders.is_reverse() ? next.transposed() : next;
-      if (step + 1 < steps) next.load(borders.transition(step + 1), borders.is_reverse());
+      if (step + 1 < steps) next.load(borders.transition(step + 1), place);
       __syncthreads();
 #pragma unroll 1
       for (int group = 0; group < groups; ++group) {
         float4* result = own_in(is_transition ? row_transition : borders.left_by(step), group);
-        const float4 z = is_transition ? float4{} : *result, x = blocks.times(columns[(step - 1) % 2][group]);
+        const float4 z = is_transition ? float4{} : *result,
+                     x = blocks.times(columns[(step - 1) % 2][group], place);
         *result = columns[step % 2][group].at(row, column) = {x.x + z.x, x.y + z.y, x.z + z.z, x.w + z.w};
       }
     }
   }
 
  private:
+  // Adjacent threads read adjacent memory: further depths of M, or further rows of its transpose.
+  struct Place {
+    bool is_mirrored;
+    int spacing, member;  // Of the kLanes lanes that share rows: how far apart they lie, and which this is.
+    int first_row;
+
+    __device__ explicit Place(bool is_mirrored)
+        : is_mirrored(is_mirrored), spacing(is_mirrored ? kWarpThreads / kLanes : 1) {
+      member = threadIdx.x / spacing % kLanes;
+      first_row = (threadIdx.x / (spacing * kLanes) * spacing + threadIdx.x % spacing) * kRows;
+    }
+  };
+
   // The CTA's columns of a state. Row 4 (kLanes run + lane) + i lies where the lanes read without conflicts.
   struct Columns {
     float4 quads[kRuns][4][kColumns / 4][kLanes];
@@ -83,12 +97,12 @@ struct Chain {
     float entries[kRuns][4][4];
 
     // For the transpose of M, each block is read from its mirror's place, and is then still to be transposed.
-    __device__ __forceinline__ void load(const float* matrix, bool is_mirrored) {
-      const int row = threadIdx.x / kLanes * kRows;
+    __device__ __forceinline__ void load(const float* matrix, const Place& place) {
+      const int row = place.first_row;
 #pragma unroll
       for (int n = 0; n < 4 * kRuns; ++n) {
-        const int depth = 4 * (kLanes * (n / 4) + threadIdx.x % kLanes);
-        const int corner = is_mirrored ? depth * Dim + row : row * Dim + depth;
+        const int depth = 4 * (kLanes * (n / 4) + place.member);
+        const int corner = place.is_mirrored ? depth * Dim + row : row * Dim + depth;
         const float4 four = reinterpret_cast<const float4&>(matrix[corner + n % 4 * Dim]);
         float (&to)[4] = entries[n / 4][n % 4];
         to[0] = four.x, to[1] = four.y, to[2] = four.z, to[3] = four.w;
@@ -104,26 +118,27 @@ struct Chain {
     }
 
     // This thread's four entries of the product.
-    __device__ __forceinline__ float4 times(const Columns& columns) const {
+    __device__ __forceinline__ float4 times(const Columns& columns, const Place& place) const {
       float sums[kRows * kColumns] = {};
 #pragma unroll
       for (int depth = 0; depth < 4 * kRuns; ++depth) {
 #pragma unroll
         for (int n = 0; n < kRows * kColumns; n += 4) {
           const float m = entries[depth / 4][n / kColumns][depth % 4];
-          const float4 x = columns.quads[depth / 4][depth % 4][n % kColumns / 4][threadIdx.x % kLanes];
+          const float4 x = columns.quads[depth / 4][depth % 4][n % kColumns / 4][place.member];
           sums[n] += m * x.x, sums[n + 1] += m * x.y, sums[n + 2] += m * x.z, sums[n + 3] += m * x.w;
         }
       }
       // At each step a lane hands over half of its sums.
 #pragma unroll
       for (int distance = kLanes / 2; distance > 0; distance /= 2) {
-        const bool upper = threadIdx.x & distance;
+        const bool upper = place.member & distance;
 #pragma unroll
         for (int n = 0; n < 2 * kLanes; ++n) {
           if (n >= 4 * distance) continue;
           const float low = sums[n], high = sums[4 * distance + n];
-          sums[n] = (upper ? high : low) + __shfl_xor_sync(kWholeWarp, upper ? low : high, distance);
+          sums[n] = (upper ? high : low) +
+                    __shfl_xor_sync(kWholeWarp, upper ? low : high, distance * place.spacing);
         }
       }
       return {sums[0], sums[1], sums[2], sums[3]};
