@@ -47,7 +47,7 @@ struct Params {
   const float* g;              // [B, T, H, D]: the log decay. Where a segment starts, its exp is 0.
   const float* beta;           // [B, T, H]
   const float* initial_state;  // [B, H, D, D], or [B, segments, H, D, D]
-  float* matrices;             // Workspace, [B, H, chunks, kMatrices, C, C].
+  float* matrices;             // Workspace, [B, H, chunks, kMatrices, C, C], if the scans read any.
 
   // How a row is cut. The scans read these through pieces.h.
   bool only_summarises;  // The whole row, for a sequence that is split over devices.

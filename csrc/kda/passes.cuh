@@ -2,7 +2,7 @@
 //
 //   kDim
 //   kOverlaps                 whether a summary can run beside the scan that was launched before it
-//   matrices(p, stream)       the matrices of every chunk
+//   matrices(p, stream)       the matrices of every chunk, unless the scans make their own
 //   scan<Kind>(p, stream)     one scan of the pieces in p.share
 //   gradients(p, stream)      all gradients but the initial state's; the backward pass alone needs it
 #pragma once

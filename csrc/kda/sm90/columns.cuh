@@ -2,7 +2,7 @@
 //
 // The columns are independent. They are kept in registers, transposed, so every product has its left operand
 // in registers and no warp needs another's result. In each fragment a row is a value, and a column is a
-// channel or a token. A thread's two rows stand for adjacent values, which it moves as one.
+// channel or a token. A thread's two rows stand for adjacent values, which make one word in 16 bits.
 #pragma once
 
 #include "kda/sm90/stages.cuh"

@@ -1,6 +1,9 @@
 // What both kernels for the gradients of q, k, g and beta start with: their loads, and all sums over the
 // values, by WGMMA. A CTA is one warpgroup, and has 64 channels of a pair of chunks. Two share an SM, so that
 // one loads while the other works.
+//
+// The gradients are sums over pairs of another kind: a token or the incoming state writes, and a later token
+// or the outgoing state reads.
 #pragma once
 
 #include <cutlass/arch/barrier.h>
@@ -141,7 +144,7 @@ struct Pair {
     return d;
   }
 
-  // Gives dO E^T and Y E^T, which are dP and dA but for their factors of beta. The second's diagonal is
+  // Gives dO E^T and Y E^T, which are dP and -dA but for their factors of beta. The second's diagonal is
   // d_beta. It returns when `by_value` is free.
   template <class Shared>
   __device__ __forceinline__ static void multiply_pairs(const Params& p, Shared& shared, const Chunk& chunk,

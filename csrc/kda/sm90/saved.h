@@ -21,7 +21,7 @@ struct alignas(16) ChunkMatrices {
   // P on and below the diagonal, and N transposed above it. The padding serves reads along either axis.
   float entries[kChunk][kChunk + 1];
   float beta[kChunk];
-  float decay[kChunk];  // exp(g), with one decay a head.
+  float decay[kChunk];  // exp(g), with one decay a head in float16.
 };
 
 }  // namespace jfa::kda::sm90

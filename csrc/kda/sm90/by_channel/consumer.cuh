@@ -1,5 +1,5 @@
 // A scan's step, for a decay in each channel. The decays are in the right operands, and all products in TF32.
-// Loads, stores and the state's decay stand between a product's issue and its wait, where they are free.
+// Stores and the state's decay stand between a product's issue and its wait, where they are free.
 #pragma once
 
 #include "kda/sm90/by_channel/operands.cuh"

@@ -1,9 +1,8 @@
 // The second half of gradients.cuh: takes the gradients of a pair of chunks through its decays.
 //
-// Everything is a sum over pairs: a token or the incoming state writes, and a later token or the outgoing
-// state reads. As in matrices.cuh, the 64 tokens are halved again and again. Each halving adds the pairs that
-// its border parts, as products on the tensor cores. The pairs within a run of 8 tokens are left to its
-// thread.
+// Everything is a sum over pairs of a writer and a reader. As in matrices.cuh, the 64 tokens are halved again
+// and again. Each halving adds the pairs that its border parts, as products on the tensor cores. The pairs
+// within a run of 8 tokens are left to its thread.
 //
 // A token's d_g sums the pairs whose decay spans it. It is built from such pairs alone, since a difference of
 // larger sums would drown it under a steep decay.

@@ -114,7 +114,8 @@ struct Matrices {
     }
   };
 
-  // With one decay a head, the inputs are the operands, and the products are exact.
+  // With one decay a head, which comes here in float16, the inputs are the operands, and the products are
+  // exact.
   __device__ __forceinline__ static void multiply_undecayed(Inputs& inputs, Blocks& blocks) {
     using Mma = std::conditional_t<std::is_same_v<Element, cutlass::half_t>,
                                    cute::SM80_16x8x16_F32F16F16F32_TN, cute::SM80_16x8x16_F32BF16BF16F32_TN>;

@@ -34,7 +34,7 @@ struct SplitOperand {
   }
 };
 
-// One for each of this thread's tokens. They are loaded ahead of a wait, behind which they would be late.
+// One for each of this thread's tokens. Where registers allow, they are loaded while a product runs.
 struct Factors {
   float values[Tokens::kColumns];
 

@@ -132,9 +132,8 @@ struct Gradients {
     wait_wgmma<0>(scores, a);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const TokenRow spanning = TokenRow::of([&](int c) {
-                                  return d_scores(r, c) * scores(r, c) + d_a(r, c) * a(r, c);
-                                }).sums_before();
+      const auto pair = [&](int c) { return d_scores(r, c) * scores(r, c) + d_a(r, c) * a(r, c); };
+      const TokenRow spanning = TokenRow::of(pair).sums_before();
       const int i = column_of(row_of(r));
       d_g = TokenRow::of([&](int c) { return token_of(c) <= i ? d_g[c] + spanning[c] : d_g[c]; });
     }

@@ -49,7 +49,8 @@ class Producer {
       float columns[kChunk][kChunk + 4];  // The producer's, until it has the inverse.
     };
     Tile<kChunk> scores;
-    alignas(16) float decay[kChunk], from_start[kChunk], to_end[kChunk], beta[kChunk];
+    alignas(16) float own_decay[kChunk];  // Each token's, for the producer.
+    float from_start[kChunk], to_end[kChunk], beta[kChunk];
   };
 
   // A barrier's parity tells only two phases apart. But a warp that has acquired a stage of operands knows
@@ -99,11 +100,11 @@ class Producer {
   __device__ __forceinline__ static void make_operands(Operands& to, Inputs& inputs, Gates gates,
                                                        float scale) {
     const int j = fresh_lane_index();
-    to.decay[j] = __expf(gates.g), to.beta[j] = gates.beta;
+    to.own_decay[j] = __expf(gates.g), to.beta[j] = gates.beta;
     __syncwarp();
 
     // Decays are running products, so nothing overflows, and no token's rounding depends on a later one.
-    Column since = reinterpret_cast<const Column&>(to.decay);
+    Column since = reinterpret_cast<const Column&>(to.own_decay);
     float from_start = 1.f, to_end = 1.f;
     since.for_each([&](float& decay, int i) {
       if (i <= j) from_start *= decay;
@@ -124,7 +125,8 @@ class Producer {
     store(to.inverse, kChunk, [&](int i) { return inverse.rows[i] - tf32_part(inverse.rows[i]); });
   }
 
-  // X K^T, for the chunk X that starts at this row of the keys. What lies above the diagonal has no meaning.
+  // X K^T, for the chunk X that starts at this row of the keys. What lies above the diagonal may be anything,
+  // NaN too.
   __device__ __forceinline__ static Column multiply_by_keys(Operands& to, Inputs& inputs, int first_row) {
     constexpr int kHalves = kChunk / kWarpRows;
     const unsigned lane = lane_index();
