@@ -30,9 +30,9 @@ install(TARGETS _extension LIBRARY DESTINATION jax_flashattn)
 # Every build has the planners, so that a machine without CUDA can say what a GPU would run.
 foreach(OPERATOR IN LISTS OPERATORS)
   include(csrc/${OPERATOR}/kernels.cmake)
-  file(GLOB layer_handlers csrc/ffi/${OPERATOR}_layer.cc)  # Of what a module runs around the operator.
-  target_sources(_extension PRIVATE csrc/ffi/${OPERATOR}.cc ${layer_handlers})
+  target_sources(_extension PRIVATE csrc/ffi/${OPERATOR}.cc)
 endforeach()
+target_sources(_extension PRIVATE csrc/ffi/kda_layer.cc)
 
 if(KERNEL_FAMILIES)
   write_kernel_files()
