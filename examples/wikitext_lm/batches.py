@@ -52,7 +52,7 @@ class TrainingBatches:
             offset = rng.integers(len(self._tokens.ids) - self._windows_per_epoch * self._seq_len)
             self._starts = offset + rng.permutation(self._windows_per_epoch) * self._seq_len
             self._epoch = epoch
-        return self._starts[position]
+        return int(self._starts[position])
 
 
 class Window(NamedTuple):
