@@ -14,6 +14,7 @@ from jax import P
 from jax.sharding import AxisType
 
 import jax_flashattn as jfa
+from jax_flashattn._ops.attention import fp8
 
 attend = functools.partial(jfa.dot_product_attention, is_causal=True)
 wide_attend = functools.partial(attend, implementation="xla")
@@ -145,6 +146,18 @@ def test_16_bit_kernels_serve_what_the_8_bit_ones_lack(pretend, device, dim, opt
     x = jax.ShapeDtypeStruct((32, 300, 4, dim), E4M3)
     (record,) = jfa.explain(functools.partial(attend, **options), x, x, x)
     assert record.kernel.startswith(kernel)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "cap", "warnings"), [(jnp.bfloat16, 30.0, 1), (jnp.bfloat16, None, 0), (E4M3, 30.0, 0)]
+)
+def test_casts_that_no_8_bit_kernel_reads_give_a_warning(lower_for_cuda, recwarn, dtype, cap, warnings):
+    fp8._warn_of_idle_casts_once.cache_clear()
+    x = jax.ShapeDtypeStruct((32, 300, 4, 128), dtype)
+    lower_for_cuda(
+        functools.partial(attend, quantization="fp8", logits_soft_cap=cap), x, x, x, devices=[H100]
+    )
+    assert sum("quantization='fp8' only makes it slower" in str(w.message) for w in recwarn) == warnings
 
 
 @pytest.mark.parametrize(("batch", "queries", "keys"), [(64, 1, 512), (1, 256, 65536)])

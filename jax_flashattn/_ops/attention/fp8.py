@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -37,13 +38,14 @@ def attend(arrays: Arrays, with_lse: bool, **params: Any) -> Arrays:
     """As `primitives.attend`. Query, key and value are rounded to 8 bits, unless they are already."""
     arrays = _core.vary_together(arrays)
     narrow = jax.lax.stop_gradient(arrays)
-    if fp8_inputs.is_fp8(arrays["query"]):
+    came_narrow = fp8_inputs.is_fp8(arrays["query"])
+    if came_narrow:
         wide = fp8_inputs.dequantize(arrays, jnp.bfloat16)
     else:
         narrow = fp8_inputs.quantize(narrow)
         rounded = fp8_inputs.dequantize(narrow, arrays["query"].dtype)
         wide = {**arrays, **{x: fp8_inputs.straight_through(arrays[x], rounded[x]) for x in fp8_inputs.NAMES}}
-    rows = forward(narrow, dtype=wide["query"].dtype, **params)
+    rows = forward(narrow, dtype=wide["query"].dtype, came_narrow=came_narrow, **params)
     return primitives.with_derivative(wide, rows, with_lse, **params)
 
 
@@ -54,7 +56,7 @@ def _dequantizing(wide_forward: Callable[..., Arrays]) -> Callable[..., Arrays]:
     return narrow_forward
 
 
-def _on_kernels(arrays: Arrays, *, site: Site, **params: Any) -> Arrays:
+def _on_kernels(arrays: Arrays, *, site: Site, came_narrow: bool, **params: Any) -> Arrays:
     """The 16-bit kernels serve what no 8-bit kernel does, and the shapes on which they are faster."""
     *_, heads_per_kv, queries, dim = arrays["query"].shape
     with contextlib.suppress(BlockedError):
@@ -65,7 +67,21 @@ def _on_kernels(arrays: Arrays, *, site: Site, **params: Any) -> Arrays:
         elif queries > _FEW_QUERIES and max(dim, arrays["value"].shape[-1]) > _NARROW_HEAD:
             return _call(_FORWARD, "query", arrays, **params)
     assert primitives.forward.kernel is not None
-    return _dequantizing(primitives.forward.kernel)(arrays, site=site, **params)
+    results = _dequantizing(primitives.forward.kernel)(arrays, site=site, **params)
+    if not came_narrow:
+        _warn_of_idle_casts_once()
+    return results
+
+
+@functools.cache
+def _warn_of_idle_casts_once() -> None:
+    warnings.warn(
+        "jax_flashattn.dot_product_attention has no 8-bit kernel for this call, so quantization='fp8' only "
+        "makes it slower and less accurate. Leave it out. That kernel needs a Hopper GPU, head dimensions "
+        f"from 80 to 256 in steps of 16, more than {_FEW_QUERIES} queries, "
+        "and no mask, bias, soft cap or dropout.",
+        stacklevel=2,
+    )
 
 
 def _is_decoding(arrays: Arrays, site: Site) -> bool:
