@@ -67,6 +67,14 @@ def test_every_case_in_pieces(kernels, one_decay):
 
 
 @each_decay
+@pytest.mark.parametrize("dim", [64, 128])
+def test_one_piece_that_reuses_every_stage(kernels, dim, one_decay):
+    inputs, ids = draw("long memory", jnp.bfloat16, (1, 610, 1, dim), dim, one_decay=one_decay)
+    arrays = inputs, ids, draw_cotangents(inputs)
+    assert_matches(pinned(min, *arrays)(*arrays), *arrays, kernels)
+
+
+@each_decay
 def test_later_tokens_and_other_segments_leave_the_bits(kernels, one_decay):
     (inputs, ids), (others, _) = (
         draw("long memory", jnp.bfloat16, (1, 4096, 1, 128), 128, seed, one_decay=one_decay)
@@ -98,7 +106,7 @@ def long_recurrence(inputs, cotangents):
 
     def step(state, token):
         q, k, v, g, beta = token
-        state *= jnp.exp(g)[..., None]
+        state *= jnp.exp(g)[:, None]
         state += jnp.outer(beta * k, v - k @ state)
         return state, q @ state * len(q) ** -0.5
 
@@ -118,7 +126,7 @@ def long_recurrence(inputs, cotangents):
 @each_decay
 def test_65536_tokens_are_no_worse_than_in_one_piece(kernels, case, one_decay):
     """Each element is a sum of many terms with random signs, so their root sum of squares, which its bound is
-    made from, is the typical size of its neighbours."""
+    made from, is the typical size of its neighbours. One decay's gradient sums those of its channels."""
     inputs, ids = draw(case, jnp.bfloat16, (1, 65536, 1, 128), 128, one_decay=one_decay)
     inputs[3][:] = -1e-5
     arrays = inputs, ids, draw_cotangents(inputs)
@@ -126,6 +134,7 @@ def test_65536_tokens_are_no_worse_than_in_one_piece(kernels, case, one_decay):
     split, whole = jax.device_get(
         (with_gradients(chunked_by(kernels), *arrays), pinned(min, *arrays)(*arrays))
     )
+    inputs[3] = np.full(inputs[0].shape, -1e-5, np.float32)
     with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
         exact = jax.device_get(long_recurrence(*jax.tree.map(np.float64, arrays[::2])))
 
@@ -134,8 +143,13 @@ def test_65536_tokens_are_no_worse_than_in_one_piece(kernels, case, one_decay):
         typical = np.broadcast_to(np.sqrt((blocks**2).mean(1, keepdims=True)), blocks.shape).reshape(
             value.shape
         )
+        if name == "g" and one_decay:
+            value, typical = value.sum(-1), np.linalg.norm(value, axis=-1)
         margin = KERNELS.products + (KERNELS.saved_states if name in ("q", "k", "g") else 0)
         bound = margin * (typical + np.abs(value)) + 2 * rounding(value, ours.dtype) + 1e-30
         assert_within_bounds({name: ours}, {name: Expected(value, bound)})
         ours_error, their_error = (np.linalg.norm(excess(x, Expected(value, bound))) for x in (ours, theirs))
-        assert ours_error <= 1.02 * their_error, name
+        # One decay's gradient has an error for each saved state. Two norms of 1,024 errors differ
+        # by chance, with a standard deviation of 3%.
+        chance = 0.1 if name == "g" and one_decay else 0.02
+        assert ours_error <= (1 + chance) * their_error, name
